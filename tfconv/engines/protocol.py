@@ -1,0 +1,46 @@
+"""What the interpreter asks of an engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import attrs
+import numpy as np
+
+from tfconv.ops.geometry import Convolution
+
+# A value in the form that its engine keeps it in. Only that engine looks inside.
+Buffer = Any
+
+
+class Preparation(Protocol):
+    """Rearranges an operand for a kernel, such as packing a filter.
+
+    Equal preparations give equal results, so the result for a constant is kept under this key.
+    """
+
+    def __call__(self, operand: Buffer, /) -> Buffer: ...
+
+    def __hash__(self) -> int: ...
+
+
+@attrs.frozen(eq=False)
+class Kernel:
+    """One step, bound to its sizes. It holds no user data and may run on many threads at once."""
+
+    # Takes the operands, prepared where `preparations` says so, and returns fresh buffers.
+    run: Callable[..., tuple[Buffer, ...]]
+    algorithm: str
+    preparations: Mapping[int, Preparation] = attrs.field(factory=dict)
+
+
+class Engine(Protocol):
+    def import_array(self, array: np.ndarray) -> Buffer:
+        """A buffer for a C-ordered, aligned, native array. It may share the array's memory."""
+
+    def export_array(self, buffer: Buffer) -> np.ndarray:
+        """An array for a buffer. It may share the buffer's memory."""
+
+    def convolution(self, convolution: Convolution) -> Kernel:
+        """The kernel for one primitive, at any valid sizes, empty ones included."""

@@ -1,0 +1,92 @@
+"""The one N-d geometry and the three primitives that every convolution reduces to."""
+
+from __future__ import annotations
+
+import enum
+import math
+
+import attrs
+import numpy as np
+
+
+class Primitive(enum.Enum):
+    """The partial derivatives of the sum of x[o * stride + j * dilation - before] * w[j] * dy[o].
+
+    Each is computed from the other two operands, given in the order shown.
+    """
+
+    FORWARD = "forward"  # (x, w) -> y
+    INPUT_GRADIENT = "input gradient"  # (dy, w) -> dx
+    FILTER_GRADIENT = "filter gradient"  # (x, dy) -> dw
+
+
+@attrs.frozen
+class Axis:
+    """One spatial axis, with its padding resolved. A negative pad crops."""
+
+    extent: int
+    taps: int
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+
+    @property
+    def reach(self) -> int:
+        """How many input cells a window spans."""
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def positions(self) -> int:
+        """The output's extent."""
+        return max((self.before + self.extent + self.after - self.reach) // self.stride + 1, 0)
+
+
+@attrs.frozen
+class Geometry:
+    """Every size of one convolution. Channels are counted per group."""
+
+    batch: int
+    axes: tuple[Axis, ...]
+    groups: int
+    in_channels: int
+    out_channels: int
+    channels_first: bool = False
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self._arranged([axis.extent for axis in self.axes], self.in_channels)
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return self._arranged([axis.positions for axis in self.axes], self.out_channels)
+
+    @property
+    def filter_shape(self) -> tuple[int, ...]:
+        taps = (axis.taps for axis in self.axes)
+        return (*taps, self.in_channels, self.groups * self.out_channels)
+
+    @property
+    def flops(self) -> int:
+        """Operations of the plain sum, which is the same for all three primitives."""
+        positions = math.prod(axis.positions for axis in self.axes)
+        return 2 * self.batch * positions * math.prod(self.filter_shape)
+
+    def _arranged(self, extents: list[int], channels: int) -> tuple[int, ...]:
+        if self.channels_first:
+            return (self.batch, self.groups * channels, *extents)
+        return (self.batch, *extents, self.groups * channels)
+
+
+@attrs.frozen
+class Convolution:
+    """One primitive at known sizes: all that an engine needs to choose its kernels."""
+
+    primitive: Primitive
+    geometry: Geometry
+    dtype: np.dtype
+    # A depthwise filter is shaped unlike `geometry.filter_shape` but holds the same cells in the
+    # same order, so engines read filters flat and give their result this shape.
+    result_shape: tuple[int, ...]
+    # Whether preparing the filter is paid once rather than on every run.
+    constant_filter: bool = False

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import attrs
 import numpy as np
 
+from tfconv.graph.op import Op
+from tfconv.graph.spec import Spec
 from tfconv.ops.geometry import Convolution
 
 # A value in the form that its engine keeps it in. Only that engine looks inside.
@@ -44,3 +46,6 @@ class Engine(Protocol):
 
     def convolution(self, convolution: Convolution) -> Kernel:
         """The kernel for one primitive, at any valid sizes, empty ones included."""
+
+    def operation(self, op: Op, operands: Sequence[Spec]) -> Kernel:
+        """The kernel for any op other than a convolution, at known sizes."""

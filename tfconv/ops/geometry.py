@@ -20,6 +20,10 @@ class Primitive(enum.Enum):
     FILTER_GRADIENT = "filter gradient"  # (x, dy) -> dw
 
 
+def window_reach(taps: int, dilation: int) -> int:
+    return (taps - 1) * dilation + 1
+
+
 @attrs.frozen
 class Axis:
     """One spatial axis, with its padding resolved. A negative pad crops."""
@@ -34,12 +38,16 @@ class Axis:
     @property
     def reach(self) -> int:
         """How many input cells a window spans."""
-        return (self.taps - 1) * self.dilation + 1
+        return window_reach(self.taps, self.dilation)
+
+    @property
+    def padded_extent(self) -> int:
+        return self.before + self.extent + self.after
 
     @property
     def positions(self) -> int:
         """The output's extent."""
-        return max((self.before + self.extent + self.after - self.reach) // self.stride + 1, 0)
+        return max((self.padded_extent - self.reach) // self.stride + 1, 0)
 
 
 @attrs.frozen

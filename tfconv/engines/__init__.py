@@ -1,0 +1,23 @@
+"""The engines that supply a session's kernels."""
+
+from __future__ import annotations
+
+from tfconv.engines.numpy import NumpyEngine
+from tfconv.engines.protocol import Engine
+from tfconv.graph.arrays import as_integer
+from tfconv.graph.errors import ArgumentError
+
+
+def create_engine(name: str, threads: int | None, algorithm: str) -> Engine:
+    if threads is not None and (threads := as_integer(threads, "Session: threads")) < 1:
+        raise ArgumentError(f"Session: threads must be at least 1, or None for all, not {threads}")
+    if algorithm not in ("auto", "direct"):
+        raise ArgumentError(f"Session: algorithm must be 'auto' or 'direct', not {algorithm!r}")
+    if name == "numpy":
+        return NumpyEngine()
+    if name == "cpu":
+        # Imported here to keep the code generator out of `import tfconv`.
+        from tfconv.engines.cpu import CpuEngine
+
+        return CpuEngine(threads, algorithm)
+    raise ArgumentError(f"Session: engine {name!r} is not available; use 'cpu' or 'numpy'")

@@ -1,0 +1,120 @@
+"""A lowered graph with its constants: checks feeds and finds the runner for their shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfconv.binding import Binding, bind
+from tfconv.engines.protocol import Engine
+from tfconv.graph.arrays import as_array, conform
+from tfconv.graph.cache import BoundedCache
+from tfconv.graph.errors import ArgumentTypeError, ShapeError
+from tfconv.graph.spec import Spec, compatible
+from tfconv.graph.tensor import Tensor
+from tfconv.interpreter import Runner, make_runner
+from tfconv.lowering.lower import Fetch, lower
+from tfconv.lowering.program import Program
+
+_RUNNERS = 256
+
+# Shared by a session's executables, so that a graph that is built anew is not bound anew.
+BindingCache = BoundedCache[tuple[Program, tuple[Spec, ...]], Binding]
+
+
+class Executable:
+    """It refers to no tensor, so caching it does not keep a graph alive."""
+
+    def __init__(
+        self,
+        fetches: Sequence[Fetch],
+        feeds: Sequence[Tensor],
+        engine: Engine,
+        bindings: BindingCache,
+    ) -> None:
+        self._program, self._snapshots = lower(fetches, feeds)
+        self._feeds = [(tensor.spec, f"the feed for {tensor.name!r}") for tensor in feeds]
+        self._size_feeds = [slot for slot in self._program.size_arguments if slot < len(feeds)]
+        self._engine = engine
+        self._bindings = bindings
+        self._runners: BoundedCache[Hashable, Runner] = BoundedCache(_RUNNERS)
+
+    def run(self, values: Sequence[Any]) -> Any:
+        """Runs on any array-likes, and returns what a `Runner` does."""
+        arrays = self.conform(values)
+        key = _signature(arrays)
+        for slot in self._size_feeds:
+            key += (Spec.of(arrays[slot]).values,)
+        runner = self._runners.get(key)
+        if runner is None:
+            runner = make_runner(self.binding(arrays), self._snapshots, self._engine)
+            self._runners.put(key, runner)
+        return runner(arrays)
+
+    def function(self) -> Callable[..., Any]:
+        """`run`, with a short cut for arrays that are just like some that it has already checked.
+
+        Anything else misses the cache, as does every call whose feeds include sizes.
+        """
+        find_runner, run = self._runners.get, self.run
+
+        def compiled(*arrays: Any) -> Any:
+            key: tuple[Any, ...]
+            try:
+                # `_signature`, unrolled: its loop would double the cost of the whole short cut.
+                if len(arrays) == 1:
+                    (a,) = arrays
+                    key = (type(a), a.shape, a.dtype, a.flags.num)
+                elif len(arrays) == 2:
+                    a, b = arrays
+                    key = (
+                        type(a), a.shape, a.dtype, a.flags.num,
+                        type(b), b.shape, b.dtype, b.flags.num,
+                    )  # fmt: skip
+                else:
+                    key = _signature(arrays)
+                runner = find_runner(key, run)
+            except (AttributeError, TypeError):
+                runner = run
+            return runner(arrays)
+
+        return compiled
+
+    def conform(self, values: Sequence[Any]) -> tuple[np.ndarray, ...]:
+        if len(values) != len(self._feeds):
+            expected = ", ".join(what for _, what in self._feeds) or "it has no feeds"
+            raise ArgumentTypeError(
+                f"the compiled function takes {len(self._feeds)} arrays ({expected}), "
+                f"but was given {len(values)}"
+            )
+        return tuple(
+            conform(as_array(value, what), spec.dtype, what)
+            for value, (spec, what) in zip(values, self._feeds, strict=True)
+        )
+
+    def binding(self, arrays: Sequence[np.ndarray]) -> Binding:
+        for array, (spec, what) in zip(arrays, self._feeds, strict=True):
+            if not compatible(array.shape, spec.shape):
+                raise ShapeError(
+                    f"{what} has shape {list(array.shape)}, but the tensor's is "
+                    f"{list(spec.shape)}; None in a placeholder's shape accepts any extent"
+                )
+        program = self._program
+        arguments = tuple(
+            Spec.of(array) if slot in program.size_arguments else Spec(array.dtype, array.shape)
+            for slot, array in enumerate([*arrays, *(each.array for each in self._snapshots)])
+        )
+        key = (program, arguments)
+        return self._bindings.get(key) or self._bindings.put(
+            key, bind(program, arguments, self._engine)
+        )
+
+
+def _signature(arrays: Sequence[np.ndarray]) -> tuple[Hashable, ...]:
+    """Arrays with equal signatures pass the same checks. The flags cover order and alignment."""
+    key: tuple[Hashable, ...] = ()
+    for array in arrays:
+        key += (type(array), array.shape, array.dtype, array.flags.num)
+    return key

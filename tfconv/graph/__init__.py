@@ -1,0 +1,1 @@
+"""Tensors, the op protocol, shapes and dtypes, traversal and errors."""

@@ -1,0 +1,104 @@
+"""Taking in the user's arrays, dtypes and integers, and the rule for converting between dtypes.
+
+`what` names the argument in error messages, as in "conv2D: filter".
+"""
+
+from __future__ import annotations
+
+import operator
+import reprlib
+from typing import Any
+
+import numpy as np
+
+from tfconv.graph.errors import ArgumentTypeError, DTypeError, RangeError
+from tfconv.graph.memory import memory_limit, out_of_memory
+
+# A value may move to a kind that ranks at least as high, if it is in range there.
+_KIND_RANK = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
+
+
+def as_integer(value: Any, what: str) -> int:
+    if not isinstance(value, bool | np.bool_):
+        try:
+            return operator.index(value)
+        except TypeError:
+            pass
+    raise ArgumentTypeError(f"{what} takes whole numbers, not {reprlib.repr(value)}")
+
+
+def is_sequence(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0
+    return isinstance(value, list | tuple | range)
+
+
+def as_dtype(value: Any, what: str) -> np.dtype:
+    """A numeric dtype in native byte order."""
+    try:
+        dtype = None if value is None else np.dtype(value)
+    except (TypeError, ValueError, SyntaxError):
+        dtype = None
+    if dtype is None or dtype.kind not in _KIND_RANK:
+        raise DTypeError(f"{what} must be a numeric dtype such as 'float32', not {value!r}")
+    return native(dtype)
+
+
+def native(dtype: np.dtype) -> np.dtype:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def as_array(value: Any, what: str) -> np.ndarray:
+    """A plain numeric ndarray in any memory layout, without a copy where possible."""
+    if type(value) is not np.ndarray:
+        if isinstance(value, np.ndarray) and isinstance(value, np.ma.MaskedArray):
+            raise ArgumentTypeError(
+                f"{what} is a masked array, and it is ambiguous what its masked cells should "
+                "count as; pass array.filled(0) to leave them out of sums, or "
+                "array.filled(np.nan) to mark every output that reads one"
+            )
+        try:
+            value = np.asarray(value)
+        except (TypeError, ValueError) as error:
+            raise ArgumentTypeError(f"{what} is not an array: {error}") from None
+    array: np.ndarray = value
+    if array.dtype.kind not in _KIND_RANK:
+        got = reprlib.repr(array.item()) if array.ndim == 0 else f"an array of {array.dtype}"
+        raise DTypeError(f"{what} must be an array of numbers, not {got}")
+    return array
+
+
+def check_convertible(source: np.dtype, target: np.dtype, what: str) -> None:
+    if _KIND_RANK[source.kind] > _KIND_RANK[target.kind]:
+        raise DTypeError(
+            f"{what} is {source}, and converting it to {target} would lose more than rounding; "
+            "convert explicitly with tc.cast"
+        )
+
+
+def conform(array: np.ndarray, dtype: np.dtype, what: str, *, copy: bool = False) -> np.ndarray:
+    """The array as a C-ordered, aligned one of `dtype`, if that loses nothing but rounding."""
+    same_dtype = array.dtype == dtype
+    if same_dtype and not copy and (flags := array.flags).c_contiguous and flags.aligned:
+        return array
+    # Broadcast and memory-mapped arrays can be far larger than memory.
+    if (count := array.size * dtype.itemsize) > memory_limit():
+        raise out_of_memory(f"{what} has shape {list(array.shape)}, and its copy", count)
+    if same_dtype:
+        return array.copy()
+    check_convertible(array.dtype, dtype, what)
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype, order="C")
+    if not np.can_cast(array.dtype, dtype) and (lost := _out_of_range(array, converted)).size:
+        raise RangeError(
+            f"{what} holds {lost[0]}, which is outside the range of {dtype}; "
+            "use a wider dtype, or convert explicitly with tc.cast"
+        )
+    return converted
+
+
+def _out_of_range(original: np.ndarray, converted: np.ndarray) -> np.ndarray:
+    if converted.dtype.kind in "iu":
+        return np.extract(converted != original, original)
+    suspects = original[np.isinf(converted)]
+    return np.extract(np.isfinite(suspects), suspects)

@@ -1,0 +1,1 @@
+"""One module per family of ops: descriptors, shape rules, NumPy evaluations and builders."""

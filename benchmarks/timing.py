@@ -1,0 +1,34 @@
+"""The clock."""
+
+import time
+from collections.abc import Callable
+
+# Shorter calls are timed in runs, so that reading the clock adds nothing to them.
+SHORTEST_SAMPLE_SECONDS = 1e-4
+
+
+def time_once(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def time_warm(call: Callable[[], object], seconds: float) -> list[float]:
+    """Seconds per call, sampled for about `seconds` after a third as long spent warming up.
+
+    A call that outlasts `seconds` is its own warm-up and the only sample.
+    """
+    warm_at = time.perf_counter() + seconds / 3
+    estimate = time_once(call)
+    if estimate > seconds:
+        return [estimate]
+    while time.perf_counter() < warm_at:
+        estimate = min(estimate, time_once(call))
+    repeats = max(1, int(SHORTEST_SAMPLE_SECONDS / estimate))
+    samples: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while (start := time.perf_counter()) < deadline or not samples:
+        for _ in range(repeats):
+            call()
+        samples.append((time.perf_counter() - start) / repeats)
+    return samples

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ from tfconv.lowering.lower import Fetch, lower
 from tfconv.lowering.program import Program
 
 _RUNNERS = 256
+
+_Signature = tuple[object, ...]
 
 # Shared by a session's executables, so that a graph that is built anew is not bound anew.
 BindingCache = BoundedCache[tuple[Program, tuple[Spec, ...]], Binding]
@@ -39,7 +41,7 @@ class Executable:
         self._size_feeds = [slot for slot in self._program.size_arguments if slot < len(feeds)]
         self._engine = engine
         self._bindings = bindings
-        self._runners: BoundedCache[Hashable, Runner] = BoundedCache(_RUNNERS)
+        self._runners: BoundedCache[_Signature, Runner] = BoundedCache(_RUNNERS)
 
     def run(self, values: Sequence[Any]) -> Any:
         """Runs on any array-likes, and returns what a `Runner` does."""
@@ -61,7 +63,7 @@ class Executable:
         find_runner, run = self._runners.get, self.run
 
         def compiled(*arrays: Any) -> Any:
-            key: tuple[Any, ...]
+            key: _Signature
             try:
                 # `_signature`, unrolled: its loop would double the cost of the whole short cut.
                 if len(arrays) == 1:
@@ -112,9 +114,9 @@ class Executable:
         )
 
 
-def _signature(arrays: Sequence[np.ndarray]) -> tuple[Hashable, ...]:
+def _signature(arrays: Sequence[np.ndarray]) -> _Signature:
     """Arrays with equal signatures pass the same checks. The flags cover order and alignment."""
-    key: tuple[Hashable, ...] = ()
+    key: _Signature = ()
     for array in arrays:
         key += (type(array), array.shape, array.dtype, array.flags.num)
     return key

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, overload
 
 import numpy as np
@@ -38,13 +38,13 @@ def jit(function: Function | None = None, *, session: Session | None = None) -> 
     if not callable(function):
         raise ArgumentTypeError(f"jit: function must be callable, not {function!r}")
     # None marks the signatures that must be traced for each shape.
-    traces: BoundedCache[Hashable, Function | None] = BoundedCache(_TRACES)
+    traces: BoundedCache[tuple[object, ...], Function | None] = BoundedCache(_TRACES)
 
     @functools.wraps(function)
     def jitted(*args: Any, **kwargs: Any) -> Any:
         arguments: dict[Any, Any] = dict(enumerate(args), **kwargs)
         arrays = []
-        signature: tuple[Hashable, ...] = ()
+        signature: tuple[object, ...] = ()
         for place, value in arguments.items():
             if type(value) is np.ndarray:
                 array = value

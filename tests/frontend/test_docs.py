@@ -1,0 +1,21 @@
+import doctest
+from pathlib import Path
+
+import pytest
+
+import tfconv as tc
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def test_the_guide_runs(monkeypatch, session):
+    monkeypatch.setattr("tfconv.session._default_session", lambda: session)
+    monkeypatch.setattr(tc.Session.__init__, "__defaults__", ("numpy", None, "auto"))
+    outcome = doctest.testfile(str(DOCS / "guide.md"), module_relative=False)
+    assert outcome.attempted
+    assert not outcome.failed
+
+
+@pytest.mark.parametrize("name", [name for name in tc.__all__ if not name.endswith("_")])
+def test_the_reference_lists_every_public_name(name):
+    assert f"`{name}" in (DOCS / "reference.md").read_text(encoding="utf-8")

@@ -87,6 +87,8 @@ def test_bad_options(options, message):
         (lambda: tc.conv2DBackpropInput([None, 5, 6, 4], W, DY), r"tc\.shape"),
         (lambda: tc.conv2DBackpropInput([1, 2**70, 6, 4], W, DY), "too large"),
         (lambda: tc.conv2DBackpropFilter(X, tc.constant(np.ones(4)), DY), "must be integers"),
+        (lambda: tc.conv3DBackpropInput(X[:, :, :, 0], W[None], DY[None]), "rank 5"),
+        (lambda: tc.conv_transpose(X, W), r"\[taps, taps, out / groups, in\]"),
         (lambda: tc.conv_transpose(DY, W, padding=9), "crops"),
         (lambda: tc.conv2D(np.ma.masked_array(X), W), "masked.*ambiguous"),
         (lambda: tc.conv2D(None, W), "input must be an array of numbers"),

@@ -224,6 +224,8 @@ def conv3DBackpropInput(
     """`conv3DBackpropInputV2` with the sizes of `input`, whose values are not used."""
     kind = "conv3DBackpropInput"
     x, w, dy = of_one_dtype(kind, {"input": input, "filter": filter, "out_backprop": out_backprop})
+    if x.ndim != 5:  # Three sizes would otherwise pass for the spatial extents alone.
+        raise ShapeError(f"{kind}: input has shape {list(x.spec.shape)}, but must have rank 5")
     return _build(ConvBackpropInput, kind, (shape(x), w, dy), options, rank=3)
 
 

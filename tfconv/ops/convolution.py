@@ -67,7 +67,7 @@ class ConvolutionOp(Op):
                 f"{self.kind}: {self.roles[2]} has shape {list(given)}, but convolving "
                 f"{self.roles[0]} {list(input)} with {self.roles[1]} {list(filter)} gives "
                 f"{list(output)}; check that padding, strides, dilations and data_format are "
-                "those of the forward convolution"
+                f"those of the forward convolution, and the filter is {self._layout('filter')}"
             )
         if self.primitive is not Primitive.FORWARD:
             output = input if self.primitive is Primitive.INPUT_GRADIENT else filter

@@ -1,0 +1,1 @@
+"""The ways to compute a correlation or its filter gradient, each with its cost model."""

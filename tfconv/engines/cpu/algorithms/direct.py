@@ -1,0 +1,258 @@
+"""The direct algorithm with vectors along the output channels: a product over a patch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Generic, NamedTuple
+
+import attrs
+import numpy as np
+
+from tfconv.engines.cpu.algorithms import partials
+from tfconv.engines.cpu.algorithms.base import FilterGradient, Forward, Stages
+from tfconv.engines.cpu.blocking import Cost
+from tfconv.engines.cpu.codegen import Function, Int, Pointer, Routine
+from tfconv.engines.cpu.codegen.function import dot
+from tfconv.engines.cpu.correlation import Correlation
+from tfconv.engines.cpu.job import Arena, N, Operand, Stage, Table
+from tfconv.engines.cpu.machine import Machine
+from tfconv.engines.cpu.packing import Filter, Panels
+from tfconv.engines.cpu.patch import (
+    Box,
+    Layout,
+    Patch,
+    Spread,
+    Transfer,
+    grid,
+    list_offsets,
+    outer_sum,
+    round_up,
+    volume,
+)
+from tfconv.engines.cpu.routines.product import Factors, Product, product_for
+from tfconv.engines.cpu.summation import BLOCK, summation, totals_for
+
+
+def _spreads(correlation: Correlation, box: Sequence[int]) -> list[Spread]:
+    return [Spread.compact(axis, count) for axis, count in zip(correlation.axes, box, strict=False)]
+
+
+def _is_planar(correlation: Correlation) -> bool:
+    """The product broadcasts single cells of x, so the patch may as well keep x's own order."""
+    return correlation.x_channel_step != 1 or correlation.inputs == 1
+
+
+class _Parameters(NamedTuple, Generic[N]):
+    inputs: N
+    outputs: N
+    terms: N
+    term_count: N
+    block: N
+    panel_size: N
+    group_size: N
+    patch_at: N
+    results_at: N
+    rows_at: N
+
+
+class Direct(Forward):
+    name = "direct"
+
+    def __init__(self, correlation: Correlation, machine: Machine) -> None:
+        super().__init__(correlation, machine)
+        c = correlation
+        self.summation = summation(c.terms, c.compute)
+        self.product = product_for(machine, c.compute, self.summation.totals, c.outputs)
+        self.in_place = c.y_channel_step == 1 and self.summation.totals == c.dtype
+        self.extents = (*c.positions, c.groups, c.outputs)
+        self.granules = (*[1] * self.rank, 1, self.product.width)
+
+    def cost(self, box: Sequence[int]) -> Cost:
+        c, (*counts, groups, outputs) = self.correlation, box
+        pixels = math.prod(counts)
+        gather, x_bytes = self.x_cycles(_spreads(c, box), box, c.inputs, planar=_is_planar(c))
+        scatter, y_bytes = self.y_cycles(box, outputs, planar=False)
+        w_bytes = c.terms * outputs * c.compute.itemsize
+        # The filter streams in from a far cache once per box.
+        product = self.product.cycles(pixels, c.terms, outputs) + w_bytes / 100
+        cycles = gather + max(product, w_bytes / 10) + (0 if self.in_place else scatter)
+        return Cost.of(self.machine, groups * cycles + 2 * pixels, x_bytes + y_bytes + 16 * pixels)
+
+    def lay_out(self) -> None:
+        c, (*counts, _, outputs), totals = self.correlation, self.box, self.summation.totals
+        self.packing = packing = Panels(Filter.of(c), self.product.width)
+        self.patch = Patch(_spreads(c, counts), counts, c.inputs, c.compute, planar=_is_planar(c))
+        self.results = Patch([Spread()] * self.rank, counts, outputs, totals)
+        terms = outer_sum([self.patch.tap_offsets(), np.arange(c.inputs) * self.patch.channel_pitch])
+        self.scratch = scratch = Arena()
+        self.parameters = Table.of(
+            _Parameters(
+                inputs=c.inputs,
+                outputs=c.outputs,
+                terms=Table.of_array(terms),
+                term_count=c.terms,
+                block=self.summation.block,
+                panel_size=packing.panel_size,
+                group_size=packing.panels * packing.panel_size,
+                patch_at=scratch.take(self.patch.size, c.compute.itemsize),
+                results_at=scratch.take(0 if self.in_place else self.results.size, totals.itemsize),
+                rows_at=scratch.take(2 * math.prod(counts)),
+            )
+        )
+        scatter = None if self.in_place else Transfer.scatter(c, totals)
+        self.routine = _DirectTask(Transfer.gather(c), self.product, scatter)
+
+    def stage(self, exact: Correlation, x: Operand, packed: Operand, y: Operand) -> Stage:
+        boxes, tasks = grid(self.extents_for(exact), self.box)
+        tables = Table.of([self.parameters, boxes, self.patch.of_x(exact), self.results.of_y(exact)])
+        return Stage(self.routine, tables, (x, packed, y), tasks, self.work, self.scratch.size)
+
+
+@attrs.frozen(cache_hash=True)
+class _DirectTask(Routine):
+    gather: Transfer
+    product: Product
+    scatter: Transfer | None  # None where the product can write straight into y
+
+    def emit(
+        self, k: Function, tables: Pointer, task: Int, scratch: Pointer,
+        x: Pointer, packed: Pointer, y: Pointer,
+    ) -> None:  # fmt: skip
+        rank, panel = self.gather.rank, self.product.whole
+        p = k.read(_Parameters, tables[0].pointer())
+        box, channels = Box.locate(tables[1], rank + 2, task).split(rank)
+        (first_group, first_output), (groups, outputs) = channels
+        x_layout, y_layout = Layout(k, tables[2], rank), Layout(k, tables[3], rank)
+        patch, rows = scratch.at_byte(p.patch_at), scratch.at_byte(p.rows_at)
+        results = scratch.at_byte(p.results_at, panel.totals)
+
+        result_steps = y_layout.pitches if self.scatter else y_layout.array_steps
+        list_offsets(k, rows, box.counts, (0, x_layout.paces), (0, result_steps))
+        with k.loop(first_group + groups, start=first_group) as group:
+            self.gather.call(k, x_layout, box, x, patch, group * p.inputs, p.inputs)
+            channel = group * p.outputs + first_output
+            if not self.scatter:
+                results = y.of(panel.totals) + (dot(box.origins, result_steps) + channel)
+            first_panel = first_output // self.product.width
+            weights = packed.of(panel.dtype) + (group * p.group_size + first_panel * p.panel_size)
+            factors = Factors(
+                patch, rows, volume(box.counts), p.terms.pointer(), p.term_count,
+                weights, self.product.width, results, accumulate=0, block=p.block,
+            )  # fmt: skip
+            self.product.call(k, factors, outputs, p.panel_size)
+            if self.scatter:
+                self.scatter.call(k, y_layout, box, y, results, channel, outputs)
+
+
+class _GradientParameters(NamedTuple, Generic[N]):
+    inputs: N
+    outputs: N
+    taps: N
+    rows: N
+    input_step: N
+    dy_pitch: N
+    patch_at: N
+    dy_at: N
+    terms_at: N
+
+
+class DirectGradient(FilterGradient):
+    """The same product with its roles exchanged: taps and inputs are rows, and pixels are terms."""
+
+    name = "direct"
+
+    def __init__(self, correlation: Correlation, machine: Machine) -> None:
+        super().__init__(correlation, machine)
+        c = correlation
+        self.product = product_for(machine, c.compute, c.compute, c.outputs)
+        self.extents = (*c.positions, c.groups, c.inputs, c.outputs)
+        self.granules = (*[1] * self.rank, 1, 16, self.product.width)
+
+    def cost(self, box: Sequence[int]) -> Cost:
+        c, (*counts, groups, inputs, outputs) = self.correlation, box
+        pixels = math.prod(counts)
+        gather, x_bytes = self.x_cycles(_spreads(c, box), box, inputs, planar=_is_planar(c))
+        gather_dy, dy_bytes = self.y_cycles(box, outputs, planar=False)
+        w_bytes = c.taps * inputs * outputs * c.compute.itemsize
+        product = self.product.cycles(c.taps * inputs, pixels, outputs)
+        product += math.ceil(pixels / BLOCK) * w_bytes / 30
+        cycles = groups * (gather + gather_dy + product) + pixels
+        return Cost.of(self.machine, cycles, x_bytes + dy_bytes + w_bytes / 2 + 8 * pixels)
+
+    def lay_out(self) -> None:
+        c, (*counts, _, inputs, outputs) = self.correlation, self.box
+        lanes = self.product.whole.lanes
+        self.patch = Patch(_spreads(c, counts), counts, inputs, c.compute, planar=_is_planar(c))
+        self.dy = Patch(
+            [Spread()] * self.rank, counts, round_up(outputs, lanes), c.compute,
+            zero_channels=c.outputs % lanes > 0,
+        )  # fmt: skip
+        # Inputs vary slowest, so that a short last chunk uses the start of the table.
+        channel = np.arange(inputs)
+        in_patch = outer_sum([channel * self.patch.channel_pitch, self.patch.tap_offsets()])
+        in_filter = outer_sum([channel * c.w_input_step, Filter.of(c).tap_offsets()])
+        self.scratch = scratch = Arena()
+        self.part_size = c.terms * c.groups * c.outputs
+        self.parameters = Table.of(
+            _GradientParameters(
+                inputs=c.inputs,
+                outputs=c.outputs,
+                taps=c.taps,
+                rows=Table.of_array(np.stack([in_patch, in_filter], axis=1)),
+                input_step=c.w_input_step,
+                dy_pitch=self.dy.pixel_pitch,
+                patch_at=scratch.take(self.patch.size, c.compute.itemsize),
+                dy_at=scratch.take(self.dy.size, c.compute.itemsize),
+                terms_at=scratch.take(math.prod(counts)),
+            )
+        )
+
+    def stages(
+        self, exact: Correlation, x: Operand, dy: Operand, dw: Operand, workspace: Operand
+    ) -> Stages:
+        c = self.correlation
+        split = partials.Split.of(self, exact, self.part_size, c.compute)
+        blocks = split.boxes_per_part * math.ceil(math.prod(self.box[: self.rank]) / BLOCK)
+        totals = totals_for(blocks, c.compute)
+        product = product_for(self.machine, c.compute, totals, c.outputs)
+        tables = Table.of([self.parameters, split.table, self.patch.of_x(exact), self.dy.of_y(exact)])
+        routine = _GradientTask(Transfer.gather(c), product)
+        stage = Stage(routine, tables, (x, dy, dw), split.tasks, self.work, self.scratch.size)
+        if split.parts == 1 and totals == c.dtype:
+            return Stages([stage], 0)
+        total = partials.add_parts(split.parts, self.part_size, workspace, totals, dw, c.dtype)
+        stage = stage._replace(operands=(x, dy, workspace))
+        return Stages([stage, total], split.parts * self.part_size * totals.itemsize)
+
+
+@attrs.frozen(cache_hash=True)
+class _GradientTask(Routine):
+    gather: Transfer
+    product: Product
+
+    def emit(
+        self, k: Function, tables: Pointer, task: Int, scratch: Pointer,
+        x: Pointer, dy: Pointer, parts: Pointer,
+    ) -> None:  # fmt: skip
+        rank, panel = self.gather.rank, self.product.whole
+        p = k.read(_GradientParameters, tables[0].pointer())
+        share = partials.Share(k, tables[1], task, channel_axes=3)
+        (first_group, first_input, first_output), (groups, inputs, outputs) = share.channels
+        x_layout, dy_layout = Layout(k, tables[2], rank), Layout(k, tables[3], rank)
+        patch, terms = scratch.at_byte(p.patch_at), scratch.at_byte(p.terms_at)
+        dy_patch = scratch.at_byte(p.dy_at, panel.dtype)
+        totals = share.part_of(parts.of(panel.totals)) + first_input * p.input_step
+
+        with share.boxes(rank) as (box, earlier):
+            list_offsets(k, terms, box.counts, (0, x_layout.paces))
+            dy_layout = dy_layout.tight(k, box)
+            with k.loop(first_group + groups, start=first_group) as group:
+                channel = group * p.outputs + first_output
+                self.gather.call(k, x_layout, box, x, patch, group * p.inputs + first_input, inputs)
+                self.gather.call(k, dy_layout, box, dy, dy_patch, channel, outputs)
+                factors = Factors(
+                    patch, p.rows.pointer(), inputs * p.taps, terms, volume(box.counts),
+                    dy_patch, p.dy_pitch, totals + channel, accumulate=earlier, block=BLOCK,
+                )  # fmt: skip
+                self.product.call(k, factors, outputs, self.product.width)

@@ -1,0 +1,119 @@
+"""From a routine to code in memory, by way of the caches."""
+
+from __future__ import annotations
+
+import collections
+import ctypes
+import functools
+import hashlib
+import itertools
+import os
+import threading
+import weakref
+from pathlib import Path
+
+import attrs
+import llvmlite
+import llvmlite.binding as llvm
+
+from tfconv.engines.cpu.codegen import store
+from tfconv.engines.cpu.codegen.function import Function, Routine, callee_symbol
+from tfconv.engines.cpu.machine import Machine
+
+PYTHON_API = (
+    "PyErr_CheckSignals",
+    "PyEval_RestoreThread",
+    "PyEval_SaveThread",
+    "PyLong_FromLongLong",
+    "PyThread_acquire_lock",
+    "PyThread_acquire_lock_timed",
+    "PyThread_allocate_lock",
+    "PyThread_free_lock",
+    "PyThread_release_lock",
+    "PyThread_start_new_thread",
+)
+
+# All use of LLVM happens under this lock, and a fork waits for it: llvmlite's own lock has no fork
+# handler, so a child would inherit it held.
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+# Libraries whose Code has died. A finalizer may run at any time, so it only queues them.
+_unused: collections.deque[llvm.ResourceTracker] = collections.deque()
+_serial = itertools.count()
+
+
+@attrs.frozen(eq=False)
+class Code:
+    """A loaded routine. Its address is valid for as long as this object lives."""
+
+    address: int
+    callees: tuple[Code, ...]
+
+
+@functools.lru_cache(maxsize=1024)
+def load(routine: Routine, machine: Machine) -> Code:
+    callees = tuple(load(callee, machine) for callee in routine.callees)
+    identity = (routine, machine, machine.features, _generator_version())
+    key = hashlib.sha256(repr(identity).encode()).hexdigest()
+    object_code = store.read(key)
+    if object_code is None:
+        object_code = compile_routine(routine, machine)
+        store.write(key, object_code)
+    return _link(object_code, callees)
+
+
+def compile_routine(routine: Routine, machine: Machine) -> bytes:
+    """Object code for any target, whether or not this process could run it."""
+    source = str(Function(routine, machine).module)
+    # A private context, as numba shares the global one; verified, as bad IR aborts the process.
+    with _lock, llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+        module.verify()
+        return bytes(target_machine(machine).emit_object(module))
+
+
+@functools.lru_cache(maxsize=8)
+def target_machine(machine: Machine) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = llvm.Target.from_triple(machine.triple)
+    return target.create_target_machine(cpu=machine.cpu, features=machine.features, opt=2)
+
+
+def _link(object_code: bytes, callees: tuple[Code, ...]) -> Code:
+    library = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
+    for position, callee in enumerate(callees):
+        library.import_symbol(callee_symbol(position), callee.address)
+    for name, address in _python_api().items():
+        library.import_symbol(name, address)
+    with _lock:
+        while _unused:
+            _unused.pop().close()
+        tracker = library.export_symbol(Function.SYMBOL).link(_linker(), f"tfconv{next(_serial)}")
+        code = Code(tracker[Function.SYMBOL], callees)
+        weakref.finalize(code, _unused.append, tracker)
+    return code
+
+
+@functools.cache
+def _linker() -> llvm.LLJIT:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler()
+
+
+@functools.cache
+def _python_api() -> dict[str, int | None]:
+    return {name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value for name in PYTHON_API}
+
+
+@functools.cache
+def _generator_version() -> str:
+    """Changes with LLVM and with any edit to the generators, so stored code is never stale."""
+    digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.llvm_version_info}".encode())
+    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()

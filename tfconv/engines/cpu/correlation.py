@@ -1,0 +1,206 @@
+"""The form that kernels see: a correlation between strided views, free of layout and direction."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tfconv.ops.geometry import Geometry
+
+SINGLE, DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
+
+
+class Span(NamedTuple):
+    """One axis. Output o reads x[o * stride + j * dilation - before], and 0 outside `extent`."""
+
+    extent: int
+    positions: int
+    taps: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    # Elements between neighbours along this axis, in each array.
+    x_step: int = 0
+    y_step: int = 0
+    w_step: int = 0
+
+    @property
+    def is_pointwise(self) -> bool:
+        return (self.taps, self.stride, self.before, self.extent) == (1, 1, 0, self.positions)
+
+
+class Correlation(NamedTuple):
+    """y[o, g, k] = the sum over taps j and inputs c of x[o, j, g, c] * w[j, c, g, k].
+
+    The batch is the first axis, with one tap.
+    """
+
+    dtype: np.dtype
+    axes: tuple[Span, ...]
+    groups: int
+    inputs: int
+    outputs: int
+    x_channel_step: int
+    y_channel_step: int
+    w_input_step: int
+    w_group_step: int
+    w_output_step: int
+
+    @property
+    def compute(self) -> np.dtype:
+        """The dtype of the arithmetic."""
+        return DOUBLE if self.dtype.itemsize == 8 else SINGLE
+
+    @property
+    def positions(self) -> tuple[int, ...]:
+        return tuple([axis.positions for axis in self.axes])
+
+    @property
+    def taps(self) -> int:
+        return math.prod([axis.taps for axis in self.axes])
+
+    @property
+    def terms(self) -> int:
+        """How many products make one output."""
+        return self.taps * self.inputs
+
+
+class Phase(NamedTuple):
+    """A correlation whose views start some elements into the result and the filter."""
+
+    correlation: Correlation
+    y_offset: int = 0
+    w_offset: int = 0
+
+
+def forward(geometry: Geometry, dtype: np.dtype) -> Correlation:
+    """The correlation of the forward pass. The filter gradient solves the same one for w."""
+    return _simplified(_plain(geometry, dtype))
+
+
+def input_gradient(geometry: Geometry, dtype: np.dtype) -> tuple[list[Phase], bool]:
+    """One correlation of dy for each stride phase of dx, and whether they cover all of dx.
+
+    Splitting by phase multiplies no inserted zeros.
+    """
+    plain = _plain(geometry, dtype)
+    transposed = plain._replace(
+        inputs=plain.outputs,
+        outputs=plain.inputs,
+        x_channel_step=plain.y_channel_step,
+        y_channel_step=plain.x_channel_step,
+        w_input_step=plain.w_output_step,
+        w_output_step=plain.w_input_step,
+    )
+    per_axis = [list(_axis_phases(axis)) for axis in plain.axes]
+    complete = all(
+        len(phases) == min(axis.stride, axis.extent)
+        for axis, phases in zip(plain.axes, per_axis, strict=True)
+    )
+    if plain.groups == 1 and plain.axes[-1].x_step == plain.inputs:
+        per_axis[-1] = _side_by_side(per_axis[-1], plain.axes[-1])
+    phases = []
+    for parts in itertools.product(*per_axis):
+        correlation = transposed._replace(axes=tuple(part.span for part in parts))
+        if parts[-1].width > 1:
+            outputs = parts[-1].width * correlation.outputs
+            correlation = correlation._replace(outputs=outputs, y_channel_step=1)
+        y_offset, w_offset = sum(p.y_offset for p in parts), sum(p.w_offset for p in parts)
+        phases.append(Phase(_simplified(correlation), y_offset, w_offset))
+    return phases, complete
+
+
+def _plain(geometry: Geometry, dtype: np.dtype) -> Correlation:
+    x_channel, x_batch, *x_steps = _steps(geometry.input_shape, geometry.channels_first)
+    y_channel, y_batch, *y_steps = _steps(geometry.output_shape, geometry.channels_first)
+    *w_steps, w_input, w_output = dense_steps(geometry.filter_shape)
+    axes = [Span(geometry.batch, geometry.batch, x_step=x_batch, y_step=y_batch)]
+    for a, *steps in zip(geometry.axes, x_steps, y_steps, w_steps, strict=True):
+        dilation = a.dilation if a.taps > 1 else 1
+        axes.append(Span(a.extent, a.positions, a.taps, a.stride, dilation, a.before, *steps))
+    return Correlation(
+        dtype, tuple(axes), geometry.groups, geometry.in_channels, geometry.out_channels,
+        x_channel, y_channel, w_input, geometry.out_channels, w_output,
+    )  # fmt: skip
+
+
+def dense_steps(shape: Sequence[int], last: int = 1) -> list[int]:
+    """The steps of a C-ordered array whose innermost step is `last`."""
+    steps = [last] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        steps[axis - 1] = steps[axis] * shape[axis]
+    return steps
+
+
+def _steps(shape: Sequence[int], channels_first: bool) -> list[int]:
+    """The channel's step, then the other axes'."""
+    steps = dense_steps(shape)
+    return [steps.pop(1 if channels_first else -1), *steps]
+
+
+class _AxisPhase(NamedTuple):
+    span: Span
+    y_offset: int
+    w_offset: int
+    width: int = 1
+
+
+def _axis_phases(axis: Span) -> Iterator[_AxisPhase]:
+    """dx[i] sums dy[(i + before - j * dilation) / stride] * w[j] wherever the division is exact.
+
+    So the cells i of one residue share every `period`-th tap, and meet dy in reverse tap order.
+    """
+    common = math.gcd(axis.stride, axis.dilation)
+    period = axis.stride // common
+    for first in range(min(axis.taps, period)):
+        residue = (first * axis.dilation - axis.before) % axis.stride
+        if residue >= axis.extent:
+            continue
+        taps = range(first, axis.taps, period)
+        span = Span(
+            extent=axis.positions,
+            positions=len(range(residue, axis.extent, axis.stride)),
+            taps=len(taps),
+            dilation=axis.dilation // common if len(taps) > 1 else 1,
+            before=(taps[-1] * axis.dilation - axis.before - residue) // axis.stride,
+            x_step=axis.y_step,
+            y_step=axis.x_step * min(axis.stride, axis.extent),
+            w_step=-period * axis.w_step if len(taps) > 1 else 0,
+        )
+        yield _AxisPhase(span, residue * axis.x_step, taps[-1] * axis.w_step)
+
+
+def _side_by_side(phases: list[_AxisPhase], axis: Span) -> list[_AxisPhase]:
+    """Merge like phases that are adjacent in dx and in w: they are just more output channels."""
+    merged = phases[:1]
+    for phase in phases[1:]:
+        span, y_offset, w_offset, width = merged[-1]
+        if phase == (span, y_offset + width * axis.x_step, w_offset + width * axis.w_step, 1):
+            merged[-1] = merged[-1]._replace(width=width + 1)
+        else:
+            merged.append(phase)
+    return merged
+
+
+def _simplified(correlation: Correlation) -> Correlation:
+    """Crop x to what the windows read, and fuse the axes of what is really a matrix product."""
+    axes: list[Span] = []
+    for whole in correlation.axes:
+        end = (whole.positions - 1) * whole.stride + (whole.taps - 1) * whole.dilation + 1
+        axis = whole._replace(extent=max(min(whole.extent, end - whole.before), 0))
+        outer = axes[-1] if axes else None
+        if (
+            outer is not None
+            and outer.is_pointwise
+            and axis.is_pointwise
+            and (outer.x_step, outer.y_step) == (axis.x_step * axis.extent, axis.y_step * axis.extent)
+        ):
+            fused = outer.extent * axis.extent
+            axes[-1] = axis._replace(extent=fused, positions=fused)
+        else:
+            axes.append(axis)
+    return correlation._replace(axes=tuple(axes))

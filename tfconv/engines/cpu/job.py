@@ -1,0 +1,221 @@
+"""A job is a list of stages, each a batch of tasks, that one native call runs in order."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import attrs
+import numpy as np
+
+from tfconv.engines.cpu import pool
+from tfconv.engines.cpu.codegen import Function, Int, Pointer, Routine, compiler
+from tfconv.engines.cpu.machine import CACHE_LINE, Machine
+
+# A record is a named tuple of ints when planning, and of Ints once a kernel has read it.
+N = TypeVar("N", int, Int)
+
+_PARALLEL_CYCLES = 20_000  # below this, handing work to another core costs more than it saves
+_GIL_CYCLES = 30_000  # below this, so does letting go of the GIL
+_SLICE_CYCLES = 200_000_000  # Ctrl-C is looked for about this often
+
+
+class Table(int):
+    """The address of an array of integers, which keeps the array and any nested tables alive."""
+
+    array: np.ndarray
+    _nested: list[Table]
+
+    @classmethod
+    def of_array(cls, array: np.ndarray) -> Table:
+        array = np.ascontiguousarray(array, np.int64)
+        table = cls(array.ctypes.data)
+        table.array, table._nested = array, []
+        return table
+
+    @classmethod
+    def of(cls, *records: Iterable[int]) -> Table:
+        fields = [field for record in records for field in record]
+        table = cls.of_array(np.array(fields, np.int64))
+        table._nested = [field for field in fields if type(field) is cls]
+        return table
+
+
+class Arena:
+    """Hands out the byte offsets of the parts of a buffer."""
+
+    def __init__(self) -> None:
+        self.size = 0
+
+    def take(self, count: int, itemsize: int = 8) -> int:
+        offset = self.size
+        self.size += -(-count * itemsize // CACHE_LINE) * CACHE_LINE
+        return offset
+
+
+class Operand(NamedTuple):
+    """A place in one of the arrays that a job is called with."""
+
+    array: int
+    byte: int = 0
+
+
+class Stage(NamedTuple):
+    """Calls `routine(parameters, index, scratch, *operands)` for each index below `tasks`."""
+
+    routine: Routine
+    parameters: Table
+    operands: tuple[Operand, ...]
+    tasks: int
+    cycles: float
+    scratch_bytes: int = 0
+
+
+class _Header(NamedTuple, Generic[N]):
+    stages: N
+    stage_count: N
+    threads: N
+    scratch_bytes: N
+    holds_gil: N
+    pool: N
+    worker: N
+
+
+class _Step(NamedTuple, Generic[N]):
+    task: N
+    parameters: N
+    tasks: N
+    tasks_per_slice: N
+    threads: N
+    operands: N
+
+
+@attrs.frozen
+class _Entry(Routine):
+    """A METH_FASTCALL function of arrays, the last of them scratch, whose `self` is the job.
+
+    A call through ctypes, with the arrays' addresses fetched in Python, takes microseconds longer.
+    """
+
+    # An array's data pointer directly follows the object header: this is NumPy's stable ABI.
+    data_offset: int = object.__basicsize__
+
+    def emit(self, k: Function, job: Pointer, arrays: Pointer, count: Int) -> Int:
+        def data(array: Pointer) -> Int:
+            return array.at_byte(self.data_offset)[0]
+
+        header = k.read(_Header, data(job).pointer())
+        scratch = data(arrays[count - 1].pointer())
+        pool.start_workers(k, header.pool.pointer(), header.threads, header.worker)
+        python = [k.int(0)]
+        with k.when(header.holds_gil.equals(0), carry=python):
+            python[0] = k.call("PyEval_SaveThread")
+
+        with k.loop(header.stage_count) as position:
+            step = k.read(_Step, header.stages.pointer(), position)
+            places = (k.read(Operand, step.operands.pointer(), slot) for slot in range(3))
+            first, second, third = (data(arrays[p.array].pointer()) + p.byte for p in places)
+            batch = pool.Batch(
+                step.task, step.parameters, first, second, third,
+                scratch, header.scratch_bytes, step.threads, header.pool,
+            )  # fmt: skip
+            with k.loop(step.tasks, step=step.tasks_per_slice) as start:
+                stop = (start + step.tasks_per_slice).min(step.tasks)
+                pool.run_batch(k, batch, start, stop)
+                with k.when(step.tasks_per_slice <= step.tasks):
+                    k.call("PyEval_RestoreThread", python[0])
+                    # It returns a C int, of which the low bit tells -1 from 0.
+                    with k.when((k.call("PyErr_CheckSignals") % 2).equals(1)):
+                        k.leave(0)
+                    k.call("PyEval_SaveThread")
+
+        with k.when(header.holds_gil.equals(0)):
+            k.call("PyEval_RestoreThread", python[0])
+        return k.call("PyLong_FromLongLong", 0)
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+_METH_FASTCALL = 0x80
+_new_function = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.POINTER(_MethodDef), ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
+
+
+@functools.cache
+def _runtime(machine: Machine) -> tuple[_MethodDef, int]:
+    """The entry point and the worker's address. Both outlive the interpreter, as workers do."""
+    entry, worker = compiler.load(_Entry(), machine), compiler.load(pool.Worker(), machine)
+    method = _MethodDef(b"tfconv_job", entry.address, _METH_FASTCALL, None)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((method, entry, worker)))
+    return method, worker.address
+
+
+class _JobArray(np.ndarray):
+    """A job's header, holding on to all that the header points to."""
+
+    owns: Any
+
+
+class Job(NamedTuple):
+    """`run(*arrays, scratch(scratch_bytes))` runs the stages."""
+
+    run: Callable[..., object]
+    scratch_bytes: int
+
+
+def link(stages: Sequence[Stage], machine: Machine, threads: int) -> Job:
+    method, worker = _runtime(machine)
+    codes = [compiler.load(stage.routine, machine) for stage in stages]
+    steps = []
+    for stage, code in zip(stages, codes, strict=True):
+        team = max(min(threads, stage.tasks, int(2 * stage.cycles / _PARALLEL_CYCLES)), 1)
+        per_slice = team * math.ceil(stage.tasks * _SLICE_CYCLES / max(stage.cycles, 1))
+        operands = Table.of(*stage.operands, *[Operand(0)] * (3 - len(stage.operands)))
+        steps.append(_Step(code.address, stage.parameters, stage.tasks, per_slice, team, operands))
+    team = max((step.threads for step in steps), default=1)
+    scratch_bytes = max((stage.scratch_bytes for stage in stages), default=0)
+    holds_gil = sum(stage.cycles for stage in stages) < _GIL_CYCLES
+    header = Table.of(
+        _Header(Table.of(*steps), len(steps), team, scratch_bytes, holds_gil, pool.ADDRESS, worker)
+    )
+    job = header.array.view(_JobArray)
+    job.owns = (header, codes)
+    return Job(_new_function(method, job, None), team * scratch_bytes)
+
+
+class _Scratch(threading.local):
+    buffer = np.empty(0, np.uint8)
+
+
+_scratch = _Scratch()
+_KEPT_SCRATCH_BYTES = 256 << 20
+
+
+def scratch(size: int) -> np.ndarray:
+    """Working memory for this thread's next job. Nothing in it survives from task to task."""
+    buffer = _scratch.buffer
+    if len(buffer) < size:
+        buffer = aligned((size,), buffer.dtype)
+        if size <= _KEPT_SCRATCH_BYTES:
+            _scratch.buffer = buffer
+    return buffer
+
+
+def aligned(shape: tuple[int, ...], dtype: np.dtype, *, zeroed: bool = False) -> np.ndarray:
+    """An array that starts on a cache line, so that no vector straddles two."""
+    allocate = np.zeros if zeroed else np.empty
+    memory = allocate(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    return np.ndarray(shape, dtype, memory, -address % CACHE_LINE)

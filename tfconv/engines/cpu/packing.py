@@ -1,0 +1,156 @@
+"""Rearranging a filter into the order in which a kernel reads it, and a gradient back out of it."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from typing import Generic, NamedTuple
+
+import attrs
+import numpy as np
+
+from tfconv.engines.cpu.codegen import Function, Int, Pointer, Routine
+from tfconv.engines.cpu.correlation import Correlation
+from tfconv.engines.cpu.job import N, Operand, Stage, Table
+from tfconv.engines.cpu.patch import outer_sum
+from tfconv.engines.cpu.routines.copy import Copy
+
+
+class Filter(NamedTuple):
+    """The part of a correlation that describes its filter."""
+
+    dtype: np.dtype
+    compute: np.dtype
+    taps: tuple[int, ...]
+    tap_steps: tuple[int, ...]
+    groups: int
+    inputs: int
+    outputs: int
+    group_step: int
+    input_step: int
+    output_step: int
+
+    @classmethod
+    def of(cls, c: Correlation) -> Filter:
+        taps, steps = tuple(a.taps for a in c.axes), tuple(a.w_step for a in c.axes)
+        return cls(
+            c.dtype, c.compute, taps, steps, c.groups, c.inputs, c.outputs,
+            c.w_group_step, c.w_input_step, c.w_output_step,
+        )  # fmt: skip
+
+    def tap_offsets(self) -> np.ndarray:
+        return outer_sum(np.arange(n) * s for n, s in zip(self.taps, self.tap_steps, strict=True))
+
+
+class Repeat(NamedTuple):
+    """One dimension of a move. Each field is a number, or an array with one per move."""
+
+    times: int | np.ndarray
+    filter_step: int | np.ndarray
+    packed_step: int | np.ndarray
+
+
+def moves(
+    filter_offsets: np.ndarray, packed_offsets: np.ndarray, *repeats: Repeat
+) -> np.ndarray:
+    """A row for each pair of offsets: the corners of a three-dimensional block, and its shape."""
+    fields = [filter_offsets, packed_offsets, *(field for repeat in repeats for field in repeat)]
+    return np.stack(np.broadcast_arrays(*fields), axis=-1).reshape(-1, len(fields))
+
+
+_MOVE_FIELDS = 11
+_REVERSED = (1, 0, 2, 4, 3, 5, 7, 6, 8, 10, 9)  # the same move with its two sides exchanged
+
+
+@attrs.frozen(cache_hash=True)
+class Packing(abc.ABC):
+    """An order for a filter's cells. Cells of padding are not written and should be zero."""
+
+    filter: Filter
+
+    @property
+    @abc.abstractmethod
+    def size(self) -> int: ...
+
+    @property
+    @abc.abstractmethod
+    def has_padding(self) -> bool: ...
+
+    @abc.abstractmethod
+    def moves(self) -> np.ndarray: ...
+
+    def pack(self, source: Operand, packed: Operand) -> list[Stage]:
+        copy = Copy(self.filter.dtype, self.filter.compute)
+        return [_rearrange(self, copy, reverse=False)._replace(operands=(source, packed))]
+
+    def unpack(self, packed: Operand, dtype: np.dtype, target: Operand) -> Stage:
+        copy = Copy(dtype, self.filter.dtype)
+        return _rearrange(self, copy, reverse=True)._replace(operands=(packed, target))
+
+
+@attrs.frozen(cache_hash=True)
+class Panels(Packing):
+    """[group][panel][tap][input][column], each panel `width` columns wide."""
+
+    width: int
+
+    @property
+    def panels(self) -> int:
+        return -(-self.filter.outputs // self.width)
+
+    @property
+    def panel_size(self) -> int:
+        return int(np.prod(self.filter.taps)) * self.filter.inputs * self.width
+
+    @property
+    def size(self) -> int:
+        return self.filter.groups * self.panels * self.panel_size
+
+    @property
+    def has_padding(self) -> bool:
+        return self.filter.outputs % self.width > 0
+
+    def moves(self) -> np.ndarray:
+        w, taps = self.filter, self.filter.tap_offsets()
+        panel = np.arange(self.panels)[:, None]
+        return moves(
+            panel * self.width * w.output_step + taps,
+            panel * self.panel_size + np.arange(len(taps)) * w.inputs * self.width,
+            Repeat(w.groups, w.group_step, self.panels * self.panel_size),
+            Repeat(w.inputs, w.input_step, self.width),
+            Repeat(np.minimum(w.outputs - panel * self.width, self.width), w.output_step, 1),
+        )
+
+
+class _Parameters(NamedTuple, Generic[N]):
+    moves: N
+    count: N
+    per_task: N
+
+
+@functools.lru_cache(maxsize=256)
+def _rearrange(packing: Packing, copy: Copy, *, reverse: bool) -> Stage:
+    table = packing.moves()[:, _REVERSED] if reverse else packing.moves()
+    cycles = 0.5 * packing.size + 30 * int(table[:, 2].sum())
+    per_task = -(-len(table) * 10_000 // int(cycles))
+    parameters = Table.of(_Parameters(Table.of_array(table), len(table), per_task))
+    return Stage(_Rearrange(copy), parameters, (), -(-len(table) // per_task), cycles)
+
+
+@attrs.frozen(cache_hash=True)
+class _Rearrange(Routine):
+    copy: Copy
+
+    def emit(
+        self, k: Function, parameters: Pointer, task: Int, _: Pointer, source: Pointer, target: Pointer
+    ) -> None:
+        p = k.read(_Parameters, parameters)
+        with k.loop(((task + 1) * p.per_task).min(p.count), start=task * p.per_task) as row:
+            move = p.moves.pointer() + row * _MOVE_FIELDS
+            source_at, target_at, times, source_step, target_step, *block = (
+                move[field] for field in range(_MOVE_FIELDS)
+            )
+            with k.loop(times) as i:
+                from_ = source.of(self.copy.source) + (source_at + i * source_step)
+                to = target.of(self.copy.target) + (target_at + i * target_step)
+                k.call(self.copy, from_, to, *block)

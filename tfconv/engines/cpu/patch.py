@@ -1,0 +1,323 @@
+"""Boxes and patches.
+
+A task computes one box of outputs. It first copies all that the box reads into a patch of its own:
+padded with zeros, in the compute dtype, in the order that suits the kernel. So no kernel has
+borders, layouts or half precision to think about. Results leave through a patch in the same way.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Generic, NamedTuple
+
+import attrs
+import numpy as np
+
+from tfconv.engines.cpu.codegen import Function, Index, Int, Pointer, Routine
+from tfconv.engines.cpu.codegen.function import dot
+from tfconv.engines.cpu.correlation import Correlation, Span
+from tfconv.engines.cpu.job import N, Table
+from tfconv.engines.cpu.machine import CACHE_LINE, Machine
+from tfconv.engines.cpu.routines.copy import Copy, clear
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def skewed(count: int, dtype: np.dtype) -> int:
+    """A pitch of at least `count` that spreads successive rows over the sets of a cache."""
+    line = CACHE_LINE // dtype.itemsize
+    return count + line if count % (2 * line) == 0 else count
+
+
+class Spread(NamedTuple):
+    """How one axis lies in a patch: as `bands` runs of cells that are `step` apart in the array.
+
+    Tap j reads band j % bands. Within a band, neighbouring outputs are `pace` cells apart.
+    """
+
+    taps: int = 1
+    dilation: int = 1
+    bands: int = 1
+    step: int = 1
+    pace: int = 1
+
+    @classmethod
+    def dense(cls, axis: Span) -> Spread:
+        """One band, which skips only what no window can read."""
+        step = math.gcd(axis.stride, axis.dilation) if axis.taps > 1 else axis.stride
+        return cls(axis.taps, axis.dilation, 1, step, axis.stride // step)
+
+    @classmethod
+    def phased(cls, axis: Span) -> Spread:
+        """A band per stride phase, so that neighbouring outputs read neighbouring cells."""
+        return cls(axis.taps, axis.dilation, min(axis.taps, cls.dense(axis).pace), axis.stride)
+
+    @classmethod
+    def compact(cls, axis: Span, count: int, *, phased: bool = False) -> Spread:
+        """The usual spread for `count` outputs, or a band per tap where that is smaller."""
+        usual = cls.phased(axis) if phased else cls.dense(axis)
+        apart = cls(axis.taps, axis.dilation, axis.taps, axis.stride)
+        return apart if axis.taps * count < usual.bands * usual.cells(count) else usual
+
+    def cell(self, tap: int) -> int:
+        return (tap - tap % self.bands) * self.dilation // self.step
+
+    def cells(self, count: int) -> int:
+        """The length of a band that serves `count` outputs."""
+        return (count - 1) * self.pace + self.cell(self.taps - 1) + 1
+
+
+class _Channels(NamedTuple, Generic[N]):
+    array_step: N
+    pitch: N
+    cleared: N  # how many cells are zeroed before the copy
+
+
+class _Walk(NamedTuple, Generic[N]):
+    extent: N
+    stride: N
+    before: N
+    array_step: N
+    granule: N
+    bands: N
+    band_step: N
+    band_pitch: N
+    step: N
+    pace: N
+    reach: N
+    pitch: N
+
+
+class Patch:
+    """The shape of a patch. It depends on the box, but not on the size of the array."""
+
+    def __init__(
+        self,
+        spreads: Sequence[Spread],
+        box: Sequence[int],
+        channels: int,
+        dtype: np.dtype,
+        *,
+        planar: bool = False,
+        granules: Sequence[int] | None = None,
+        zero_channels: bool = False,
+    ) -> None:
+        """`granules` round each box up to whole tiles. `zero_channels` says that the kernel reads
+        channels beyond those copied in.
+        """
+        self.spreads = spreads
+        self.granules = granules or [1] * len(box)
+        self.pitches: list[int] = []
+        self.band_pitches: list[int] = []
+        size = self.pixel_pitch = 1 if planar else skewed(channels, dtype)
+        for spread, count, granule in zip(spreads[::-1], box[::-1], self.granules[::-1], strict=True):
+            self.pitches.insert(0, size)
+            self.band_pitches.insert(0, size * spread.cells(round_up(count, granule)))
+            size = self.band_pitches[0] * spread.bands
+        self.channel_pitch = skewed(size, dtype) if planar else 1
+        self.size = self.channel_pitch * channels if planar else size
+        # The margins of many planes are too scattered to be worth clearing one by one.
+        self._cleared = self.size if zero_channels or (planar and channels > 1) else 0
+
+    @functools.cached_property
+    def paces(self) -> list[int]:
+        """Along each axis, the offset between the windows of neighbouring outputs."""
+        return [s.pace * pitch for s, pitch in zip(self.spreads, self.pitches, strict=True)]
+
+    def tap_offsets(self) -> np.ndarray:
+        """Where each tap of a window lies, in the filter's order."""
+        return outer_sum(
+            [tap % s.bands * band_pitch + s.cell(tap) * pitch for tap in range(s.taps)]
+            for s, band_pitch, pitch in zip(self.spreads, self.band_pitches, self.pitches, strict=True)
+        )
+
+    def of_x(self, correlation: Correlation) -> Table:
+        places = [(a.extent, a.stride, a.before, a.x_step) for a in correlation.axes]
+        return self._layout(correlation.x_channel_step, places)
+
+    def of_y(self, correlation: Correlation) -> Table:
+        places = [(a.positions, 1, 0, a.y_step) for a in correlation.axes]
+        return self._layout(correlation.y_channel_step, places)
+
+    def _layout(self, channel_step: int, places: list[tuple[int, int, int, int]]) -> Table:
+        walks = [
+            _Walk(*place, granule, s.bands, s.dilation, band_pitch, s.step, s.pace, s.cells(1), pitch)
+            for place, granule, s, band_pitch, pitch in zip(
+                places, self.granules, self.spreads, self.band_pitches, self.pitches, strict=True
+            )
+        ]
+        return Table.of(_Channels(channel_step, self.channel_pitch, self._cleared), *walks)
+
+
+def outer_sum(offsets_per_axis: Iterable[Sequence[int] | np.ndarray]) -> np.ndarray:
+    """Every sum of one offset from each axis, flat, the last axis varying fastest."""
+    total = np.zeros(1, np.int64)
+    for offsets in offsets_per_axis:
+        total = np.add.outer(total, offsets).ravel()
+    return total
+
+
+def transfer_cycles(
+    machine: Machine, correlation: Correlation, cells: Sequence[int], channels: int, *,
+    channel_step: int, pixel_step: int, planar: bool,
+) -> float:  # fmt: skip
+    """The cost of moving `cells` pixels per axis between an array with these steps and a patch."""
+    lanes = machine.lanes(correlation.compute)
+    along, across = (pixel_step, channel_step) if planar else (channel_step, pixel_step)
+    run, runs = (cells[-1], channels) if planar else (channels, cells[-1])
+    if along == 1 and (run > 1 or across == 1):
+        row = runs * (3 + 1.5 * run / lanes)
+    elif across == 1 and min(run, runs) >= 4:
+        row = 0.6 * run * runs
+    else:
+        row = 1.3 * run * runs
+    return 100 + math.prod(cells[:-1]) * (50 + row)
+
+
+def grid(positions: Sequence[int], box: Sequence[int]) -> tuple[Table, int]:
+    """The table that `Box.locate` reads, and the number of boxes."""
+    counts = [-(-extent // size) for extent, size in zip(positions, box, strict=True)]
+    return Table.of(*zip(positions, box, counts, strict=True)), math.prod(counts)
+
+
+class Box(NamedTuple):
+    """In a kernel, the outputs of one task."""
+
+    origins: list[Int]
+    counts: list[Int]
+
+    @classmethod
+    def locate(cls, grid: Int, rank: int, index: Int) -> Box:
+        origins: list[Int] = []
+        counts: list[Int] = []
+        for axis in reversed(range(rank)):
+            extent, size, boxes = (grid.pointer()[3 * axis + field] for field in range(3))
+            index, position = divmod(index, boxes)
+            origins.insert(0, position * size)
+            counts.insert(0, (extent - origins[0]).min(size))
+        return cls(origins, counts)
+
+    def split(self, rank: int) -> tuple[Box, Box]:
+        """The first axes and the rest."""
+        origins, counts = self
+        return Box(origins[:rank], counts[:rank]), Box(origins[rank:], counts[rank:])
+
+
+class Layout:
+    """In a kernel, the table that ties a patch to its array."""
+
+    def __init__(self, k: Function, table: Int, rank: int) -> None:
+        self.table = table
+        self.channels = k.read(_Channels, table.pointer())
+        first = table.pointer() + len(_Channels._fields)
+        self.walks = [k.read(_Walk, first, axis) for axis in range(rank)]
+
+    def tight(self, k: Function, box: Box) -> Layout:
+        """The layout of a patch of y that leaves no gaps after the short rows of a clipped box."""
+        walks: list[_Walk[Int]] = []
+        pitch = self.walks[-1].pitch
+        for walk, count in zip(self.walks[::-1], box.counts[::-1], strict=True):
+            walks.insert(0, walk._replace(pitch=pitch))
+            pitch *= count
+        table = k.table([*self.channels, *(field for walk in walks for field in walk)])
+        return Layout(k, table.address(), len(walks))
+
+    @property
+    def pitches(self) -> list[Int]:
+        return [walk.pitch for walk in self.walks]
+
+    @property
+    def paces(self) -> list[Int]:
+        return [walk.pitch * walk.pace for walk in self.walks]
+
+    @property
+    def array_steps(self) -> list[Int]:
+        return [walk.array_step for walk in self.walks]
+
+
+@attrs.frozen(cache_hash=True)
+class Transfer(Routine):
+    """Fills a box's patch from an array if `inward`, and otherwise empties it into the array."""
+
+    rank: int
+    inward: bool
+    copy: Copy
+
+    @classmethod
+    def gather(cls, correlation: Correlation) -> Transfer:
+        return cls(len(correlation.axes), True, Copy(correlation.dtype, correlation.compute))
+
+    @classmethod
+    def scatter(cls, correlation: Correlation, totals: np.dtype) -> Transfer:
+        return cls(len(correlation.axes), False, Copy(totals, correlation.dtype))
+
+    def call(
+        self, k: Function, layout: Layout, box: Box, array: Pointer, patch: Pointer,
+        first_channel: Int, channels: Index,
+    ) -> None:  # fmt: skip
+        dtype = self.copy.source if self.inward else self.copy.target
+        array = array.of(dtype) + first_channel * layout.channels.array_step
+        k.call(self, layout.table, k.table(box.origins + box.counts), array, patch, channels)
+
+    def emit(
+        self, k: Function, table: Int, box: Pointer, array: Pointer, patch: Pointer, channels: Int
+    ) -> None:
+        layout = Layout(k, table, self.rank)
+        dtypes = (self.copy.source, self.copy.target)
+        array_dtype, patch_dtype = dtypes if self.inward else dtypes[::-1]
+        cleared = layout.channels.cleared
+        lengths = [
+            (box[self.rank + axis].ceil_div(walk.granule) * walk.granule - 1) * walk.pace + walk.reach
+            for axis, walk in enumerate(layout.walks)
+        ]
+        if self.inward:
+            clear(k, patch.of(patch_dtype), cleared)
+
+        def walk_axis(axis: int, array: Pointer, patch: Pointer) -> None:
+            walk, length = layout.walks[axis], lengths[axis]
+            with k.loop(walk.bands) as band:
+                start = box[axis] * walk.stride - walk.before + band * walk.band_step
+                inside = [(0 - start).max(0), (walk.extent - start).max(0)]
+                with k.when(walk.step > 1, carry=inside):
+                    inside[:] = [edge.ceil_div(walk.step) for edge in inside]
+                low, high = (edge.min(length) for edge in inside)
+                cells = patch + band * walk.band_pitch
+                if self.inward:
+                    with k.when(cleared.equals(0) & (high - low < length)):
+                        clear(k, cells, low * walk.pitch)
+                        clear(k, cells + high * walk.pitch, (length - high) * walk.pitch)
+                array_step = walk.step * walk.array_step
+                in_array = array + (start * walk.array_step + low * array_step)
+                in_patch = cells + low * walk.pitch
+                if axis + 1 < self.rank:
+                    with k.loop(high - low) as cell:
+                        walk_axis(axis + 1, in_array + cell * array_step, in_patch + cell * walk.pitch)
+                    return
+                sides = [
+                    (in_array, array_step, layout.channels.array_step),
+                    (in_patch, walk.pitch, layout.channels.pitch),
+                ]
+                pointers, pixel_steps, channel_steps = zip(*sides[:: 1 if self.inward else -1])
+                k.call(self.copy, *pointers, high - low, *pixel_steps, channels, *channel_steps)
+
+        walk_axis(0, array.of(array_dtype), patch.of(patch_dtype))
+
+
+def list_offsets(
+    k: Function, table: Pointer, counts: Sequence[Int], *views: tuple[Index, Sequence[Int]]
+) -> Pointer:
+    """For each cell of a box, append its offset in each (start, steps) view. Returns the end."""
+    cursor = [table]
+    with k.loops(counts, carry=cursor) as index:
+        for position, (start, steps) in enumerate(views):
+            cursor[0][position] = start + dot(index, steps)
+        cursor[0] += len(views)
+    return cursor[0]
+
+
+def volume(counts: Sequence[Int]) -> Int:
+    return functools.reduce(Int.__mul__, counts)

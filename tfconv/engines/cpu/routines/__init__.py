@@ -1,0 +1,1 @@
+"""The generated building blocks that the algorithms share."""

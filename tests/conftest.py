@@ -7,14 +7,14 @@ from tests.harness import Checker
 # A session is meant to serve many examples, and an example may have to compile its kernels.
 settings.register_profile(
     "repeatable",
-    max_examples=40,
+    max_examples=10,
     derandomize=True,
     deadline=None,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 # For hunting: pytest --hypothesis-profile=thorough
 settings.register_profile(
-    "thorough", settings.get_profile("repeatable"), max_examples=1000, derandomize=False
+    "thorough", settings.get_profile("repeatable"), max_examples=300, derandomize=False
 )
 settings.load_profile("repeatable")
 

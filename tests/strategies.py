@@ -13,7 +13,6 @@ _MOST_TAPS = {1: 9, 2: 5, 3: 3, 4: 3}
 
 # Around the vector widths, where kernels change from whole to masked loads.
 _CHANNELS = st.integers(1, 5) | st.sampled_from([7, 8, 9, 15, 16, 17, 31, 33])
-_STEPS = st.sampled_from([1, 1, 2, 3])
 _PADS = st.tuples(st.integers(0, 4), st.integers(0, 4))
 
 
@@ -38,13 +37,15 @@ def layers(draw, ranks=(2, 1, 3, 4), dtypes=DTYPES, empty=False):
     def per_axis(values):
         return st.tuples(*[values] * rank)
 
+    # Unit steps on every axis are the usual case, and have their own kernels.
+    steps = per_axis(st.just(1)) | per_axis(st.integers(1, 3))
     layer = Layer(
         extents=draw(per_axis(st.integers(1, _LARGEST_EXTENT[rank]))),
         taps=draw(per_axis(st.integers(1, _MOST_TAPS[rank]))),
         batch=draw(st.integers(1, 3)),
-        strides=draw(per_axis(_STEPS)),
-        dilations=draw(per_axis(_STEPS)),
-        padding=draw(st.sampled_from(["SAME", "VALID", "CAUSAL", "FULL"]) | per_axis(_PADS)),
+        strides=draw(steps),
+        dilations=draw(steps),
+        padding=draw(st.sampled_from(["SAME", "VALID", "CAUSAL", "FULL", draw(per_axis(_PADS))])),
         channels_first=draw(st.booleans()),
         dtype=draw(st.sampled_from(dtypes)),
         **draw(_channel_layouts(rank)),

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tfconv.engines.cpu.codegen import N
 from tfconv.ops.geometry import Geometry
 
 SINGLE, DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
@@ -68,6 +69,15 @@ class Correlation(NamedTuple):
         """How many products make one output."""
         return self.taps * self.inputs
 
+    def restricted(self, outputs: Sequence[range]) -> Phase:
+        """The part that computes one box of the outputs."""
+        cuts = list(zip(self.axes, outputs, strict=True))
+        axes = [
+            a._replace(positions=len(cut), before=a.before - cut.start * a.stride)
+            for a, cut in cuts
+        ]
+        return Phase(self._replace(axes=tuple(axes)), sum(cut.start * a.y_step for a, cut in cuts))
+
 
 class Phase(NamedTuple):
     """A correlation whose views start some elements into the result and the filter."""
@@ -117,7 +127,7 @@ def input_gradient(geometry: Geometry, dtype: np.dtype) -> tuple[list[Phase], bo
 def _plain(geometry: Geometry, dtype: np.dtype) -> Correlation:
     x_channel, x_batch, *x_steps = _steps(geometry.input_shape, geometry.channels_first)
     y_channel, y_batch, *y_steps = _steps(geometry.output_shape, geometry.channels_first)
-    *w_steps, w_input, w_output = dense_steps(geometry.filter_shape)
+    *w_steps, w_input, w_output = dense_steps(geometry.filter_shape, 1)
     axes = [Span(geometry.batch, geometry.batch, x_step=x_batch, y_step=y_batch)]
     for a, *steps in zip(geometry.axes, x_steps, y_steps, w_steps, strict=True):
         dilation = a.dilation if a.taps > 1 else 1
@@ -128,7 +138,7 @@ def _plain(geometry: Geometry, dtype: np.dtype) -> Correlation:
     )  # fmt: skip
 
 
-def dense_steps(shape: Sequence[int], last: int = 1) -> list[int]:
+def dense_steps(shape: Sequence[int], last: N) -> list[N]:
     """The steps of a C-ordered array whose innermost step is `last`."""
     steps = [last] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):
@@ -138,7 +148,7 @@ def dense_steps(shape: Sequence[int], last: int = 1) -> list[int]:
 
 def _steps(shape: Sequence[int], channels_first: bool) -> list[int]:
     """The channel's step, then the other axes'."""
-    steps = dense_steps(shape)
+    steps = dense_steps(shape, 1)
     return [steps.pop(1 if channels_first else -1), *steps]
 
 
@@ -197,7 +207,8 @@ def _simplified(correlation: Correlation) -> Correlation:
             outer is not None
             and outer.is_pointwise
             and axis.is_pointwise
-            and (outer.x_step, outer.y_step) == (axis.x_step * axis.extent, axis.y_step * axis.extent)
+            and (outer.x_step, outer.y_step)
+            == (axis.x_step * axis.extent, axis.y_step * axis.extent)
         ):
             fused = outer.extent * axis.extent
             axes[-1] = axis._replace(extent=fused, positions=fused)

@@ -7,17 +7,14 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple
 
 import attrs
 import numpy as np
 
 from tfconv.engines.cpu import pool
-from tfconv.engines.cpu.codegen import Function, Int, Pointer, Routine, compiler
+from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine, compiler
 from tfconv.engines.cpu.machine import CACHE_LINE, Machine
-
-# A record is a named tuple of ints when planning, and of Ints once a kernel has read it.
-N = TypeVar("N", int, Int)
 
 _PARALLEL_CYCLES = 20_000  # below this, handing work to another core costs more than it saves
 _GIL_CYCLES = 30_000  # below this, so does letting go of the GIL
@@ -175,24 +172,35 @@ class Job(NamedTuple):
     scratch_bytes: int
 
 
-def link(stages: Sequence[Stage], machine: Machine, threads: int) -> Job:
-    method, worker = _runtime(machine)
-    codes = [compiler.load(stage.routine, machine) for stage in stages]
-    steps = []
-    for stage, code in zip(stages, codes, strict=True):
-        team = max(min(threads, stage.tasks, int(2 * stage.cycles / _PARALLEL_CYCLES)), 1)
-        per_slice = team * math.ceil(stage.tasks * _SLICE_CYCLES / max(stage.cycles, 1))
-        operands = Table.of(*stage.operands, *[Operand(0)] * (3 - len(stage.operands)))
-        steps.append(_Step(code.address, stage.parameters, stage.tasks, per_slice, team, operands))
-    team = max((step.threads for step in steps), default=1)
-    scratch_bytes = max((stage.scratch_bytes for stage in stages), default=0)
-    holds_gil = sum(stage.cycles for stage in stages) < _GIL_CYCLES
-    header = Table.of(
-        _Header(Table.of(*steps), len(steps), team, scratch_bytes, holds_gil, pool.ADDRESS, worker)
-    )
-    job = header.array.view(_JobArray)
-    job.owns = (header, codes)
-    return Job(_new_function(method, job, None), team * scratch_bytes)
+class Team(NamedTuple):
+    """Where jobs run."""
+
+    machine: Machine
+    threads: int
+
+    def link(self, stages: Sequence[Stage]) -> Job:
+        machine, threads = self
+        method, worker = _runtime(machine)
+        codes = [compiler.load(stage.routine, machine) for stage in stages]
+        steps = []
+        for stage, code in zip(stages, codes, strict=True):
+            team = max(min(threads, stage.tasks, int(2 * stage.cycles / _PARALLEL_CYCLES)), 1)
+            per_slice = team * math.ceil(stage.tasks * _SLICE_CYCLES / max(stage.cycles, 1))
+            operands = Table.of(*stage.operands, *[Operand(0)] * (3 - len(stage.operands)))
+            steps.append(
+                _Step(code.address, stage.parameters, stage.tasks, per_slice, team, operands)
+            )
+        team = max((step.threads for step in steps), default=1)
+        scratch_bytes = max((stage.scratch_bytes for stage in stages), default=0)
+        holds_gil = sum(stage.cycles for stage in stages) < _GIL_CYCLES
+        header = Table.of(
+            _Header(
+                Table.of(*steps), len(steps), team, scratch_bytes, holds_gil, pool.ADDRESS, worker
+            )
+        )
+        job = header.array.view(_JobArray)
+        job.owns = (header, codes)
+        return Job(_new_function(method, job, None), team * scratch_bytes)
 
 
 class _Scratch(threading.local):

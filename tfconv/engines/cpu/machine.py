@@ -42,6 +42,11 @@ class Machine:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def nominal_threads(self) -> int:
+        """The team to plan for where the plan decides a result's bits, whatever the real one is."""
+        return min(self.cores, 4)
+
     def lanes(self, dtype: np.dtype, needed: int | None = None) -> int:
         """Elements per vector: a full register, or the narrowest one that holds `needed`."""
         size = self.vector_bytes

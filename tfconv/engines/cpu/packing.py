@@ -9,9 +9,9 @@ from typing import Generic, NamedTuple
 import attrs
 import numpy as np
 
-from tfconv.engines.cpu.codegen import Function, Int, Pointer, Routine
+from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
 from tfconv.engines.cpu.correlation import Correlation
-from tfconv.engines.cpu.job import N, Operand, Stage, Table
+from tfconv.engines.cpu.job import Operand, Stage, Table
 from tfconv.engines.cpu.patch import outer_sum
 from tfconv.engines.cpu.routines.copy import Copy
 
@@ -50,9 +50,7 @@ class Repeat(NamedTuple):
     packed_step: int | np.ndarray
 
 
-def moves(
-    filter_offsets: np.ndarray, packed_offsets: np.ndarray, *repeats: Repeat
-) -> np.ndarray:
+def moves(filter_offsets: np.ndarray, packed_offsets: np.ndarray, *repeats: Repeat) -> np.ndarray:
     """A row for each pair of offsets: the corners of a three-dimensional block, and its shape."""
     fields = [filter_offsets, packed_offsets, *(field for repeat in repeats for field in repeat)]
     return np.stack(np.broadcast_arrays(*fields), axis=-1).reshape(-1, len(fields))
@@ -142,7 +140,13 @@ class _Rearrange(Routine):
     copy: Copy
 
     def emit(
-        self, k: Function, parameters: Pointer, task: Int, _: Pointer, source: Pointer, target: Pointer
+        self,
+        k: Function,
+        parameters: Pointer,
+        task: Int,
+        _: Pointer,
+        source: Pointer,
+        target: Pointer,
     ) -> None:
         p = k.read(_Parameters, parameters)
         with k.loop(((task + 1) * p.per_task).min(p.count), start=task * p.per_task) as row:

@@ -15,10 +15,10 @@ from typing import Generic, NamedTuple
 import attrs
 import numpy as np
 
-from tfconv.engines.cpu.codegen import Function, Index, Int, Pointer, Routine
+from tfconv.engines.cpu.codegen import Function, Index, Int, N, Pointer, Routine
 from tfconv.engines.cpu.codegen.function import dot
 from tfconv.engines.cpu.correlation import Correlation, Span
-from tfconv.engines.cpu.job import N, Table
+from tfconv.engines.cpu.job import Table
 from tfconv.engines.cpu.machine import CACHE_LINE, Machine
 from tfconv.engines.cpu.routines.copy import Copy, clear
 
@@ -114,10 +114,13 @@ class Patch:
         self.pitches: list[int] = []
         self.band_pitches: list[int] = []
         size = self.pixel_pitch = 1 if planar else skewed(channels, dtype)
-        for spread, count, granule in zip(spreads[::-1], box[::-1], self.granules[::-1], strict=True):
+        for spread, count, granule in zip(
+            spreads[::-1], box[::-1], self.granules[::-1], strict=True
+        ):
             self.pitches.insert(0, size)
             self.band_pitches.insert(0, size * spread.cells(round_up(count, granule)))
             size = self.band_pitches[0] * spread.bands
+        self.pixels = size // self.pixel_pitch
         self.channel_pitch = skewed(size, dtype) if planar else 1
         self.size = self.channel_pitch * channels if planar else size
         # The margins of many planes are too scattered to be worth clearing one by one.
@@ -132,7 +135,9 @@ class Patch:
         """Where each tap of a window lies, in the filter's order."""
         return outer_sum(
             [tap % s.bands * band_pitch + s.cell(tap) * pitch for tap in range(s.taps)]
-            for s, band_pitch, pitch in zip(self.spreads, self.band_pitches, self.pitches, strict=True)
+            for s, band_pitch, pitch in zip(
+                self.spreads, self.band_pitches, self.pitches, strict=True
+            )
         )
 
     def of_x(self, correlation: Correlation) -> Table:
@@ -145,7 +150,9 @@ class Patch:
 
     def _layout(self, channel_step: int, places: list[tuple[int, int, int, int]]) -> Table:
         walks = [
-            _Walk(*place, granule, s.bands, s.dilation, band_pitch, s.step, s.pace, s.cells(1), pitch)
+            _Walk(
+                *place, granule, s.bands, s.dilation, band_pitch, s.step, s.pace, s.cells(1), pitch
+            )
             for place, granule, s, band_pitch, pitch in zip(
                 places, self.granules, self.spreads, self.band_pitches, self.pitches, strict=True
             )
@@ -271,7 +278,8 @@ class Transfer(Routine):
         array_dtype, patch_dtype = dtypes if self.inward else dtypes[::-1]
         cleared = layout.channels.cleared
         lengths = [
-            (box[self.rank + axis].ceil_div(walk.granule) * walk.granule - 1) * walk.pace + walk.reach
+            (box[self.rank + axis].ceil_div(walk.granule) * walk.granule - 1) * walk.pace
+            + walk.reach
             for axis, walk in enumerate(layout.walks)
         ]
         if self.inward:
@@ -295,7 +303,9 @@ class Transfer(Routine):
                 in_patch = cells + low * walk.pitch
                 if axis + 1 < self.rank:
                     with k.loop(high - low) as cell:
-                        walk_axis(axis + 1, in_array + cell * array_step, in_patch + cell * walk.pitch)
+                        walk_axis(
+                            axis + 1, in_array + cell * array_step, in_patch + cell * walk.pitch
+                        )
                     return
                 sides = [
                     (in_array, array_step, layout.channels.array_step),

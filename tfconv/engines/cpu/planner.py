@@ -6,61 +6,105 @@ All that affects a result's bits is settled without looking at the number of thr
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
-from tfconv.engines.cpu.algorithms.base import FilterGradient, Forward
+import attrs
+
+from tfconv.engines.cpu.algorithms import depthwise, tiling, winograd_gradient
+from tfconv.engines.cpu.algorithms.base import Algorithm, FilterGradient, Forward
 from tfconv.engines.cpu.algorithms.direct import Direct, DirectGradient
-from tfconv.engines.cpu.algorithms.partials import planning_threads
 from tfconv.engines.cpu.algorithms.rows import Rows, RowsGradient
-from tfconv.engines.cpu.algorithms import depthwise
+from tfconv.engines.cpu.algorithms.winograd import Winograd
 from tfconv.engines.cpu.correlation import Correlation, Span
-from tfconv.engines.cpu.machine import Machine
+from tfconv.engines.cpu.fourier.blocks import FEWEST_TAPS, Blocks
+from tfconv.engines.cpu.job import Team
+
+A = TypeVar("A", bound=Algorithm)
 
 
-def forward_candidates(
-    correlation: Correlation, machine: Machine, *, direct_only: bool, constant_filter: bool
-) -> Iterator[Forward]:
-    yield Direct(correlation, machine)
-    if _has_few_channels(correlation, machine):
-        yield Rows(correlation, machine)
-    if depthwise.applies(correlation, machine):
-        yield depthwise.Depthwise(correlation, machine)
+class Fft(NamedTuple):
+    blocks: list[Blocks]
+    gain: float  # over the best other algorithm
 
 
-def gradient_candidates(
-    correlation: Correlation, machine: Machine, *, direct_only: bool
-) -> Iterator[FilterGradient]:
-    yield DirectGradient(correlation, machine)
-    if _has_few_channels(correlation, machine):
-        yield RowsGradient(correlation, machine)
-    if depthwise.applies(correlation, machine):
-        yield depthwise.DepthwiseGradient(correlation, machine)
+@attrs.frozen(cache_hash=True)
+class Planner:
+    team: Team
+    direct_only: bool
 
+    def forward(self, exact: Correlation, *, constant_filter: bool) -> Forward:
+        return _blocked(_best_forward(self, _typical(exact), constant_filter), self.team.threads)
 
-def _has_few_channels(correlation: Correlation, machine: Machine) -> bool:
-    return correlation.outputs <= 1.5 * machine.lanes(correlation.compute)
+    def gradient(self, exact: Correlation) -> FilterGradient:
+        return _blocked(_best_gradient(self, _typical(exact)), self.team.machine.nominal_threads)
+
+    def forward_fft(self, phases: Sequence[Correlation], *, constant_filter: bool) -> Fft | None:
+        """The FFT's blocks for each phase, if that is the fastest way."""
+        if not all(map(self._suits_fft, phases)):
+            return None
+        blocks = [Blocks(phase, self.team.machine, gradient=False) for phase in phases]
+        cycles = sum(b.cycles + (0 if constant_filter else 2 * b.filter_cycles) for b in blocks)
+        other = sum(
+            _best_forward(self, _typical(phase), constant_filter).cycles for phase in phases
+        )
+        return Fft(blocks, other / cycles) if cycles < other else None
+
+    def gradient_fft(self, exact: Correlation) -> Blocks | None:
+        if not self._suits_fft(exact):
+            return None
+        blocks = Blocks(exact, self.team.machine, gradient=True)
+        return blocks if blocks.cycles < _best_gradient(self, _typical(exact)).cycles else None
+
+    def _suits_fft(self, c: Correlation) -> bool:
+        return not self.direct_only and c.taps >= FEWEST_TAPS
+
+    def forward_candidates(self, c: Correlation, *, constant_filter: bool) -> Iterator[Forward]:
+        machine = self.team.machine
+        yield Direct(c, machine)
+        if self._has_few_outputs(c):
+            yield Rows(c, machine)
+        if depthwise.applies(c, machine):
+            yield depthwise.Depthwise(c, machine)
+        if not self.direct_only:
+            for tiles in tiling.promising(c):
+                yield Winograd(c, machine, tiles, constant_filter=constant_filter)
+
+    def gradient_candidates(self, c: Correlation) -> Iterator[FilterGradient]:
+        machine = self.team.machine
+        yield DirectGradient(c, machine)
+        if self._has_few_outputs(c):
+            yield RowsGradient(c, machine)
+        if depthwise.applies(c, machine):
+            yield depthwise.DepthwiseGradient(c, machine)
+        if not self.direct_only and winograd_gradient.applies(c):
+            for tiles in tiling.promising(c):
+                yield winograd_gradient.WinogradGradient(c, machine, tiles)
+
+    def _has_few_outputs(self, c: Correlation) -> bool:
+        return c.outputs <= 1.5 * self.team.machine.lanes(c.compute)
 
 
 @functools.lru_cache(maxsize=512)
-def plan_forward(
-    typical: Correlation, machine: Machine, threads: int, *, direct_only: bool, constant_filter: bool
-) -> Forward:
-    candidates = forward_candidates(
-        typical, machine, direct_only=direct_only, constant_filter=constant_filter
-    )
-    return min(candidates, key=lambda algorithm: algorithm.cycles).blocked(threads)
+def _best_forward(planner: Planner, typical: Correlation, constant_filter: bool) -> Forward:
+    candidates = planner.forward_candidates(typical, constant_filter=constant_filter)
+    return min(candidates, key=lambda algorithm: algorithm.cycles)
 
 
 @functools.lru_cache(maxsize=512)
-def plan_gradient(typical: Correlation, machine: Machine, *, direct_only: bool) -> FilterGradient:
-    candidates = gradient_candidates(typical, machine, direct_only=direct_only)
-    return min(candidates, key=lambda algorithm: algorithm.cycles).blocked(planning_threads(machine))
+def _best_gradient(planner: Planner, typical: Correlation) -> FilterGradient:
+    return min(planner.gradient_candidates(typical), key=lambda algorithm: algorithm.cycles)
 
 
-def typical(correlation: Correlation) -> Correlation:
+@functools.lru_cache(maxsize=512)
+def _blocked(algorithm: A, threads: int) -> A:
+    return algorithm.blocked(threads)
+
+
+def _typical(correlation: Correlation) -> Correlation:
     """The stand-in for all correlations of about this size, which share one plan.
 
-    Long extents keep their four leading bits. Of the steps in x and y, only whether they are 1 stays.
+    Long extents keep their four leading bits. Of each step in x and y, only whether it is 1 stays.
     """
     axes = [
         Span(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import copy
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -27,6 +28,9 @@ class Algorithm(abc.ABC):
     extents: tuple[int, ...]
     granules: tuple[int, ...]
     spill = 0.1
+    # Set by `blocked`: the size of a task, and the cycles of all of them.
+    box: tuple[int, ...]
+    work: float
 
     def __init__(self, correlation: Correlation, machine: Machine) -> None:
         self.correlation = correlation
@@ -46,9 +50,12 @@ class Algorithm(abc.ABC):
         return self.cost(self.extents).cycles
 
     def blocked(self, threads: int) -> Self:
-        self.box, self.work = choose_box(self.extents, self.granules, self.cost, threads, self.spill)
-        self.lay_out()
-        return self
+        plan = copy.copy(self)
+        plan.box, plan.work = choose_box(
+            self.extents, self.granules, self.cost, threads, self.spill
+        )
+        plan.lay_out()
+        return plan
 
     def extents_for(self, exact: Correlation) -> tuple[int, ...]:
         return exact.positions + self.extents[self.rank :]

@@ -21,10 +21,10 @@ import numpy as np
 from tfconv.engines.cpu.algorithms import partials
 from tfconv.engines.cpu.algorithms.base import Algorithm, FilterGradient, Forward, Stages
 from tfconv.engines.cpu.blocking import Cost
-from tfconv.engines.cpu.codegen import Function, Int, Pointer, Routine, Vec
+from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine, Vec
 from tfconv.engines.cpu.codegen.function import Carry, dot
 from tfconv.engines.cpu.correlation import DOUBLE, Correlation, Span
-from tfconv.engines.cpu.job import Arena, N, Operand, Stage, Table
+from tfconv.engines.cpu.job import Arena, Operand, Stage, Table
 from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.packing import Filter, Packing, Repeat, moves
 from tfconv.engines.cpu.patch import Box, grid
@@ -119,11 +119,15 @@ class _Depthwise(Algorithm):
             for tile, count in zip(self.tiles, sliding.cover(width, heights), strict=True)
         )
         # What the rows of a window cover should stay in cache until the next row needs it.
-        cells = [n * a.stride + (a.taps - 1) * a.dilation for n, a in zip(box, c.axes, strict=False)]
+        cells = [
+            n * a.stride + (a.taps - 1) * a.dilation for n, a in zip(box, c.axes, strict=False)
+        ]
         pixel_bytes = vectors * lanes * c.dtype.itemsize
         fetch = math.prod(cells) * (pixel_bytes + 64 * (vectors < self.extents[-1])) / 40
         window = c.taps // c.axes[-1].taps * cells[-1] * pixel_bytes
-        return Cost.of(self.machine, math.prod(counts) * row + fetch, window + c.terms * pixel_bytes)
+        return Cost.of(
+            self.machine, math.prod(counts) * row + fetch, window + c.terms * pixel_bytes
+        )
 
     def lay_out(self) -> None:
         c, tile = self.correlation, self.tiles[0]
@@ -131,7 +135,10 @@ class _Depthwise(Algorithm):
         dilations = [axis.dilation for axis in c.axes]
         pieces = [
             np.column_stack(
-                [np.full(len(m), m.shape[1]), np.transpose(np.unravel_index(m[:, 0], self.pieces.taps)) * dilations]
+                [
+                    np.full(len(m), m.shape[1]),
+                    np.transpose(np.unravel_index(m[:, 0], self.pieces.taps)) * dilations,
+                ]
             )
             for m in self.pieces.members()
         ]
@@ -163,7 +170,9 @@ class Depthwise(_Depthwise, Forward):
 class DepthwiseGradient(_Depthwise, FilterGradient):
     def lay_out(self) -> None:
         super().lay_out()
-        self.scratch.take(self.box[-1] * self.packing.vector_size, self.correlation.compute.itemsize)
+        self.scratch.take(
+            self.box[-1] * self.packing.vector_size, self.correlation.compute.itemsize
+        )
 
     def stages(
         self, exact: Correlation, x: Operand, dy: Operand, dw: Operand, workspace: Operand
@@ -171,9 +180,13 @@ class DepthwiseGradient(_Depthwise, FilterGradient):
         c = self.correlation
         split = partials.Split.of(self, exact, self.packing.size, DOUBLE)
         tables = Table.of([self.parameters, split.table, Table.of(*exact.axes)])
-        tiles = tuple(_GradientTiles(t._replace(totals=None), c.dtype, c.inputs) for t in self.tiles)
+        tiles = tuple(
+            _GradientTiles(t._replace(totals=None), c.dtype, c.inputs) for t in self.tiles
+        )
         routine = _GradientTask(_Locate(self.rank, c.dtype), tiles)
-        stage = Stage(routine, tables, (x, dy, workspace), split.tasks, self.work, self.scratch.size)
+        stage = Stage(
+            routine, tables, (x, dy, workspace), split.tasks, self.work, self.scratch.size
+        )
         return split.unpacked(stage, self.packing, workspace, dw)
 
 
@@ -185,14 +198,20 @@ class _Locate(Routine):
     dtype: np.dtype
 
     def emit(
-        self, k: Function, tables: Pointer, scratch: Pointer, x: Pointer, position: Pointer, height: Int
+        self,
+        k: Function,
+        tables: Pointer,
+        scratch: Pointer,
+        x: Pointer,
+        position: Pointer,
+        height: Int,
     ) -> None:
         p = k.read(_Parameters, tables[0].pointer())
         axes = [k.read(Span, tables[2].pointer(), axis) for axis in range(self.rank)]
         corner = [position[i] * axis.stride - axis.before for i, axis in enumerate(axes)]
         zeros, last = scratch.at_byte(p.zeros_at, self.dtype), axes[-1]
         cursor = [scratch.at_byte(p.pointers_at)]
-        with k.loop(p.piece_count) as number:
+        with k.loop(p.piece_count, carry=cursor) as number:
             piece = p.pieces.pointer() + number * (1 + self.rank)
             *outer, column = first = [at + piece[1 + i] for i, at in enumerate(corner)]
             extent = last.extent
@@ -250,7 +269,9 @@ class _Tiles(_AcrossChannels):
             ) -> tuple[Callable[[int], Vec], Callable[[int], Vec]]:
                 pixels, taps = cursors
                 cursors[:] = pixels + (tile.height + length - 1), taps + length * tile.lanes
-                return self._cells(pixels, channel), lambda j: (taps + j * tile.lanes).load(tile.lanes)
+                return self._cells(pixels, channel), lambda j: (taps + j * tile.lanes).load(
+                    tile.lanes
+                )
 
             state = [*tile.zeros(k, tile.totals), weights.of(tile.dtype) + vector * p.vector_size]
             with k.loop(self.group_width, carry=state):
@@ -276,7 +297,9 @@ class _GradientTiles(_AcrossChannels):
                 for kind, length in enumerate(tile.lengths):
                     with k.loop(p.counts.pointer()[kind], carry=cursors):
                         pixels, total = cursors
-                        for share in tile.differentiate(length, self._cells(pixels, channel), gradients):
+                        for share in tile.differentiate(
+                            length, self._cells(pixels, channel), gradients
+                        ):
                             total.store(total.load(tile.lanes) + share)
                             total += tile.lanes
                         cursors[:] = pixels + (tile.height + length - 1), total
@@ -310,7 +333,9 @@ class _Task(Routine):
                     after_tile()
                 start = end
 
-    def _start(self, k: Function, tables: Pointer, scratch: Pointer) -> tuple[_Parameters[Int], np.dtype]:
+    def _start(
+        self, k: Function, tables: Pointer, scratch: Pointer
+    ) -> tuple[_Parameters[Int], np.dtype]:
         p, dtype = k.read(_Parameters, tables[0].pointer()), self.tiles[0].tile.dtype
         clear(k, scratch.at_byte(p.zeros_at, dtype), p.channels)
         return p, dtype
@@ -345,7 +370,9 @@ class _GradientTask(_Task):
 
         def drain() -> None:
             with k.loop(size, step=lanes) as at:
-                (part + at).store((part + at).load(lanes) + (totals + at).load(lanes).astype(DOUBLE))
+                (part + at).store(
+                    (part + at).load(lanes) + (totals + at).load(lanes).astype(DOUBLE)
+                )
                 (totals + at).store(k.zeros(lanes, dtype))
             pending[0] = 0
 

@@ -12,10 +12,10 @@ import numpy as np
 from tfconv.engines.cpu.algorithms import partials
 from tfconv.engines.cpu.algorithms.base import FilterGradient, Forward, Stages
 from tfconv.engines.cpu.blocking import Cost
-from tfconv.engines.cpu.codegen import Function, Int, Pointer, Routine
+from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
 from tfconv.engines.cpu.codegen.function import dot
 from tfconv.engines.cpu.correlation import Correlation
-from tfconv.engines.cpu.job import Arena, N, Operand, Stage, Table
+from tfconv.engines.cpu.job import Arena, Operand, Stage, Table
 from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.packing import Filter, Panels
 from tfconv.engines.cpu.patch import (
@@ -84,7 +84,9 @@ class Direct(Forward):
         self.packing = packing = Panels(Filter.of(c), self.product.width)
         self.patch = Patch(_spreads(c, counts), counts, c.inputs, c.compute, planar=_is_planar(c))
         self.results = Patch([Spread()] * self.rank, counts, outputs, totals)
-        terms = outer_sum([self.patch.tap_offsets(), np.arange(c.inputs) * self.patch.channel_pitch])
+        terms = outer_sum(
+            [self.patch.tap_offsets(), np.arange(c.inputs) * self.patch.channel_pitch]
+        )
         self.scratch = scratch = Arena()
         self.parameters = Table.of(
             _Parameters(
@@ -105,7 +107,9 @@ class Direct(Forward):
 
     def stage(self, exact: Correlation, x: Operand, packed: Operand, y: Operand) -> Stage:
         boxes, tasks = grid(self.extents_for(exact), self.box)
-        tables = Table.of([self.parameters, boxes, self.patch.of_x(exact), self.results.of_y(exact)])
+        tables = Table.of(
+            [self.parameters, boxes, self.patch.of_x(exact), self.results.of_y(exact)]
+        )
         return Stage(self.routine, tables, (x, packed, y), tasks, self.work, self.scratch.size)
 
 
@@ -216,7 +220,9 @@ class DirectGradient(FilterGradient):
         blocks = split.boxes_per_part * math.ceil(math.prod(self.box[: self.rank]) / BLOCK)
         totals = totals_for(blocks, c.compute)
         product = product_for(self.machine, c.compute, totals, c.outputs)
-        tables = Table.of([self.parameters, split.table, self.patch.of_x(exact), self.dy.of_y(exact)])
+        tables = Table.of(
+            [self.parameters, split.table, self.patch.of_x(exact), self.dy.of_y(exact)]
+        )
         routine = _GradientTask(Transfer.gather(c), product)
         stage = Stage(routine, tables, (x, dy, dw), split.tasks, self.work, self.scratch.size)
         if split.parts == 1 and totals == c.dtype:

@@ -14,23 +14,17 @@ from typing import Generic, NamedTuple
 import attrs
 import numpy as np
 
-from tfconv.engines.cpu.codegen import Function, Int, Pointer, Routine
 from tfconv.engines.cpu.algorithms.base import Algorithm, Stages
+from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
+from tfconv.engines.cpu.correlation import DOUBLE, Correlation
+from tfconv.engines.cpu.job import Operand, Stage, Table
 from tfconv.engines.cpu.packing import Packing
 from tfconv.engines.cpu.patch import Box, grid
-from tfconv.engines.cpu.correlation import DOUBLE, Correlation
-from tfconv.engines.cpu.job import N, Operand, Stage, Table
-from tfconv.engines.cpu.machine import Machine
 
 _MOST_BYTES = 32 << 20
 _SERIAL_CYCLES = 40_000
 _TASK_CYCLES = 200_000_000  # at most, as Ctrl-C waits for a task to end
 _CELLS_PER_TASK = 8192
-
-
-def planning_threads(machine: Machine) -> int:
-    """The team that a filter gradient is blocked for, whatever the real one is."""
-    return min(machine.cores, 4)
 
 
 class _Split(NamedTuple, Generic[N]):
@@ -58,8 +52,8 @@ class Split(NamedTuple):
         # As many as keep the cores busy, for as long as adding them up costs 2% at most.
         affordable = 0.02 * cycles / (part_bytes / 6 + 200 * chunks)
         wanted = max(min(4 * machine.cores / chunks, affordable), cycles / chunks / _TASK_CYCLES)
-        if cycles > _SERIAL_CYCLES and chunks < 4 * planning_threads(machine):
-            wanted = max(wanted, planning_threads(machine) // math.gcd(chunks, 4))
+        if cycles > _SERIAL_CYCLES and chunks < 4 * machine.nominal_threads:
+            wanted = max(wanted, machine.nominal_threads // math.gcd(chunks, 4))
         allowed = max(min(int(wanted), boxes, _MOST_BYTES // part_bytes), 1)
         parts = 1 << allowed.bit_length() - 1
         table = Table.of(_Split(parts, boxes, box_grid, chunk_grid, part_size))
@@ -69,7 +63,9 @@ class Split(NamedTuple):
         """A stage that leaves packed float64 parts in the workspace, and all that follows it."""
         stages = [stage, packing.unpack(workspace, DOUBLE, dw)]
         if self.parts > 1:
-            stages.insert(1, add_parts(self.parts, packing.size, workspace, DOUBLE, workspace, DOUBLE))
+            stages.insert(
+                1, add_parts(self.parts, packing.size, workspace, DOUBLE, workspace, DOUBLE)
+            )
         return Stages(stages, self.parts * packing.size * DOUBLE.itemsize)
 
 
@@ -104,7 +100,9 @@ def add_parts(
     """Sum consecutive arrays of `size` cells in float64. The target may be the first of them."""
     parameters = Table.of(_Parameters(size, parts))
     tasks = -(-size // _CELLS_PER_TASK)
-    return Stage(_AddParts(source_dtype, dtype), parameters, (source, target), tasks, parts * size / 2)
+    return Stage(
+        _AddParts(source_dtype, dtype), parameters, (source, target), tasks, parts * size / 2
+    )
 
 
 @attrs.frozen(cache_hash=True)
@@ -113,7 +111,13 @@ class _AddParts(Routine):
     target: np.dtype
 
     def emit(
-        self, k: Function, parameters: Pointer, task: Int, _: Pointer, source: Pointer, target: Pointer
+        self,
+        k: Function,
+        parameters: Pointer,
+        task: Int,
+        _: Pointer,
+        source: Pointer,
+        target: Pointer,
     ) -> None:
         p = k.read(_Parameters, parameters)
         start = task * _CELLS_PER_TASK

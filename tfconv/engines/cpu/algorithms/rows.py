@@ -12,11 +12,11 @@ import numpy as np
 from tfconv.engines.cpu.algorithms import partials
 from tfconv.engines.cpu.algorithms.base import Algorithm, FilterGradient, Forward, Stages
 from tfconv.engines.cpu.blocking import Cost
-from tfconv.engines.cpu.codegen import Function, Int, Pointer, Routine, Vec
+from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine, Vec
 from tfconv.engines.cpu.codegen.function import Carry, dot
 from tfconv.engines.cpu.codegen.values import bits_dtype
 from tfconv.engines.cpu.correlation import DOUBLE, Correlation
-from tfconv.engines.cpu.job import Arena, N, Operand, Stage, Table
+from tfconv.engines.cpu.job import Arena, Operand, Stage, Table
 from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.packing import Filter, Packing, Repeat, moves
 from tfconv.engines.cpu.patch import Box, Layout, Patch, Spread, Transfer, grid, outer_sum, round_up
@@ -108,7 +108,9 @@ class _Rows(Algorithm):
             spacing *= self.spreads[axis].bands < c.axes[axis].taps
             line = -(-c.positions[axis] // (self.lanes if axis == self.rank - 1 else 1))
             for outputs in range(1, min(c.outputs, registers // 5) + 1):
-                pieces = Pieces.along(c.axes, axis, spacing, (registers // 2 - 1) // outputs**2 or 1)
+                pieces = Pieces.along(
+                    c.axes, axis, spacing, (registers // 2 - 1) // outputs**2 or 1
+                )
                 height = min(sliding.tallest(registers, max(pieces.counts), outputs), 16)
                 if line < 4 * height:
                     height = -(-line // -(-line // height))
@@ -120,8 +122,11 @@ class _Rows(Algorithm):
         line = units.pop(pieces.axis)
         unaligned_load = 0.55 + self.lanes * c.compute.itemsize / 128
         cycles = sum(
-            count * (c.inputs * tile.cycles(pieces, unaligned_load) + 2 * tile.height * tile.outputs + 8)
-            for tile, count in zip(tiles, sliding.cover(line, [t.height for t in tiles]), strict=True)
+            count
+            * (c.inputs * tile.cycles(pieces, unaligned_load) + 2 * tile.height * tile.outputs + 8)
+            for tile, count in zip(
+                tiles, sliding.cover(line, [t.height for t in tiles]), strict=True
+            )
         )
         return (math.prod(units) * cycles + 60) * -(-c.outputs // tiles[0].outputs)
 
@@ -172,7 +177,9 @@ class Rows(_Rows, Forward):
         boxes, tasks = grid(self.extents_for(exact), self.box)
         tables = Table.of([self.parameters, boxes, self.x.of_x(exact), self.y.of_y(exact)])
         tiles = tuple(map(_Sweep, self.tiles))
-        routine = _RowsTask(Transfer.gather(c), self.pieces.axis, tiles, Transfer.scatter(c, c.compute))
+        routine = _RowsTask(
+            Transfer.gather(c), self.pieces.axis, tiles, Transfer.scatter(c, c.compute)
+        )
         return Stage(routine, tables, (x, packed, y), tasks, self.work, self.scratch.size)
 
 
@@ -192,7 +199,9 @@ class RowsGradient(_Rows, FilterGradient):
         tables = Table.of([self.parameters, split.table, self.x.of_x(exact), self.y.of_y(exact)])
         tiles = tuple(_GradientSweep(tile._replace(totals=None)) for tile in self.tiles)
         routine = _GradientTask(Transfer.gather(self.correlation), self.pieces.axis, tiles)
-        stage = Stage(routine, tables, (x, dy, workspace), split.tasks, self.work, self.scratch.size)
+        stage = Stage(
+            routine, tables, (x, dy, workspace), split.tasks, self.work, self.scratch.size
+        )
         return split.unpacked(stage, self.packing, workspace, dw)
 
 
@@ -203,7 +212,13 @@ class _Sweeping:
     """In a kernel, the patches of a box and its tiles, listed by height."""
 
     def __init__(
-        self, k: Function, tables: Pointer, scratch: Pointer, rank: int, axis: int, tiles: list[Tile]
+        self,
+        k: Function,
+        tables: Pointer,
+        scratch: Pointer,
+        rank: int,
+        axis: int,
+        tiles: list[Tile],
     ) -> None:
         self.k, self.axis, self.tiles = k, axis, tiles
         self.p = p = k.read(_Parameters, tables[0].pointer())
@@ -344,7 +359,9 @@ class _GradientSweep(Routine):
                                 before = total.load(lanes)
                                 after = before + share
                                 if partial:
-                                    after = (lane < in_use.splat(lanes, lane.dtype)).select(after, before)
+                                    after = (lane < in_use.splat(lanes, lane.dtype)).select(
+                                        after, before
+                                    )
                                 total.store(after)
                                 total += lanes
                             cursors[:] = offsets + 1, total
@@ -380,7 +397,9 @@ class _GradientTask(Routine):
                 for sweep, (table, count) in zip(self.sweeps, lists, strict=True):
                     start, stop = (count * (turn + edge) // rounds for edge in (0, 1))
                     with k.when(stop > start):
-                        s.sweep(sweep, table + start * _TILE_FIELDS, stop - start, group, block, totals)
+                        s.sweep(
+                            sweep, table + start * _TILE_FIELDS, stop - start, group, block, totals
+                        )
                 sums = part + (group * p.blocks + block) * p.block_size
                 with k.loop(p.block_size, step=lanes) as weight:
                     vectors = [totals + (weight + i) * lanes for i in range(lanes)]

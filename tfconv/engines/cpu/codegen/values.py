@@ -85,6 +85,11 @@ class Bool(Value):
     def select(self, if_true: V, if_false: V) -> V:
         return if_true.like(self.emitter.builder.select(self.raw, if_true.raw, if_false.raw))
 
+    def any(self) -> Bool:
+        builder = self.emitter.builder
+        mask = builder.bitcast(self.raw, ir.IntType(self.raw.type.count))
+        return Bool(self.emitter, builder.icmp_unsigned("!=", mask, mask.type(0)))
+
     def to_int(self) -> Int:
         return Int(self.emitter, self.emitter.builder.zext(self.raw, I64))
 
@@ -98,7 +103,9 @@ class Int(Value):
 
     def _compare(self, relation: str, other: Index) -> Bool:
         emitter = self.emitter
-        return Bool(emitter, emitter.builder.icmp_signed(relation, self.raw, emitter.int(other).raw))
+        return Bool(
+            emitter, emitter.builder.icmp_signed(relation, self.raw, emitter.int(other).raw)
+        )
 
     def __add__(self, other: Index) -> Int:
         return self if _is(other, 0) else self._apply("add", other)
@@ -124,6 +131,12 @@ class Int(Value):
 
     def __divmod__(self, other: Index) -> tuple[Int, Int]:
         return self // other, self % other
+
+    def __and__(self, other: Index) -> Int:
+        return self._apply("and_", other)
+
+    def __or__(self, other: Index) -> Int:
+        return self._apply("or_", other)
 
     def ceil_div(self, other: Index) -> Int:
         return (self + (other - 1)) // other
@@ -163,6 +176,8 @@ class Int(Value):
 
 Index: TypeAlias = Int | int
 Lanes: TypeAlias = int
+# A record is a named tuple of ints when planning, and of Ints once a kernel has read it.
+N = TypeVar("N", int, Int)
 
 
 def _is(value: Index, constant: int) -> bool:

@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import statistics
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,9 @@ def draw(record: dict[str, Any]) -> Figure:
     lowest, highest = min(1, *speedups.values()) / 1.2, max(2, *speedups.values()) * 1.2
     powers = range(math.ceil(math.log2(lowest)), math.floor(math.log2(highest)) + 1)
     axes.set(xscale="log", xlim=(lowest, highest), ylim=(len(rows) - 0.4, -0.6))
-    axes.set_xticks([2.0**power for power in powers], [f"{2.0**power:.3g}×" for power in powers])
+    axes.set_xticks(
+        [2.0**power for power in powers], [f"{Fraction(2) ** power}×" for power in powers]
+    )
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_yticks(range(len(rows)), rows)
     axes.tick_params(length=0)

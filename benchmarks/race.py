@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import signal
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,7 @@ from typing import Any, TypeVar
 import attrs
 
 from benchmarks import worker
-from benchmarks.contenders import PYTORCH, TFCONV
+from benchmarks.contenders import PYTORCH, TFCONV, USE_FFT
 from benchmarks.contenders.base import Settings
 from benchmarks.disturbance import DisturbanceMeter
 from benchmarks.process import CallError, Process
@@ -25,6 +26,8 @@ ROUND_SECONDS = 0.03
 OUTCLASSED = 3
 # Long calls hardly vary, so a contender that has had this long sits out too.
 ENOUGH_SECONDS = 1.0
+# One-channel work that takes seconds to hours tap by tap, and milliseconds by FFT.
+MOST_FLOPS_WITHOUT_FFT = 1e10
 PEER_MEMORY = min(8e9, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 3)
 # TensorFlow turns oneDNN on by itself only for some processors.
 PEER_ENVIRONMENT = {"TF_ENABLE_ONEDNN_OPTS": "1"}
@@ -71,6 +74,10 @@ class Entrant:
         self.estimate = math.inf
         if self.process.running:
             self.process.call(worker.keep_only, None)
+        needs_fft = problem.layer.is_plain_filtering and problem.flops > MOST_FLOPS_WITHOUT_FFT
+        if needs_fft and self.name not in USE_FFT:
+            self.notes.append(f"{self.name}: not tried, as it would sum every tap")
+            return
         survived = True
         for variant in self._start():
             seconds = self._audition(variant)
@@ -164,6 +171,8 @@ class Arena:
 
 @contextlib.contextmanager
 def open_arena(entrants: Sequence[Entrant], rounds: int, threads: int) -> Iterator[Arena]:
+    # Being terminated should remove the data and end the children, as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         for entrant in entrants:

@@ -21,6 +21,8 @@ TITLES = {
     "cv2": "OpenCV",
 }
 PEERS = tuple(name for name in TITLES if name != TFCONV)
+# The other peers sum every tap of a large filter.
+USE_FFT = (TFCONV, "scipy", "cv2")
 
 _distributions = functools.cache(importlib.metadata.packages_distributions)
 

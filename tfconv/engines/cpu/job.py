@@ -225,5 +225,5 @@ def aligned(shape: tuple[int, ...], dtype: np.dtype, *, zeroed: bool = False) ->
     """An array that starts on a cache line, so that no vector straddles two."""
     allocate = np.zeros if zeroed else np.empty
     memory = allocate(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
     return np.ndarray(shape, dtype, memory, -address % CACHE_LINE)

@@ -122,7 +122,7 @@ class Panels(Packing):
 
 class _Parameters(NamedTuple, Generic[N]):
     moves: N
-    count: N
+    total: N
     per_task: N
 
 
@@ -149,7 +149,7 @@ class _Rearrange(Routine):
         target: Pointer,
     ) -> None:
         p = k.read(_Parameters, parameters)
-        with k.loop(((task + 1) * p.per_task).min(p.count), start=task * p.per_task) as row:
+        with k.loop(((task + 1) * p.per_task).min(p.total), start=task * p.per_task) as row:
             move = p.moves.pointer() + row * _MOVE_FIELDS
             source_at, target_at, times, source_step, target_step, *block = (
                 move[field] for field in range(_MOVE_FIELDS)

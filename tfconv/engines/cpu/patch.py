@@ -311,7 +311,9 @@ class Transfer(Routine):
                     (in_array, array_step, layout.channels.array_step),
                     (in_patch, walk.pitch, layout.channels.pitch),
                 ]
-                pointers, pixel_steps, channel_steps = zip(*sides[:: 1 if self.inward else -1])
+                pointers, pixel_steps, channel_steps = zip(
+                    *sides[:: 1 if self.inward else -1], strict=True
+                )
                 k.call(self.copy, *pointers, high - low, *pixel_steps, channels, *channel_steps)
 
         walk_axis(0, array.of(array_dtype), patch.of(patch_dtype))

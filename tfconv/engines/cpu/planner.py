@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, cast
 
 import attrs
 
@@ -19,8 +19,6 @@ from tfconv.engines.cpu.algorithms.winograd import Winograd
 from tfconv.engines.cpu.correlation import Correlation, Span
 from tfconv.engines.cpu.fourier.blocks import FEWEST_TAPS, Blocks
 from tfconv.engines.cpu.job import Team
-
-A = TypeVar("A", bound=Algorithm)
 
 
 class Fft(NamedTuple):
@@ -34,10 +32,12 @@ class Planner:
     direct_only: bool
 
     def forward(self, exact: Correlation, *, constant_filter: bool) -> Forward:
-        return _blocked(_best_forward(self, _typical(exact), constant_filter), self.team.threads)
+        best = _best_forward(self, _typical(exact), constant_filter)
+        return cast(Forward, _blocked(best, self.team.threads))
 
     def gradient(self, exact: Correlation) -> FilterGradient:
-        return _blocked(_best_gradient(self, _typical(exact)), self.team.machine.nominal_threads)
+        best = _best_gradient(self, _typical(exact))
+        return cast(FilterGradient, _blocked(best, self.team.machine.nominal_threads))
 
     def forward_fft(self, phases: Sequence[Correlation], *, constant_filter: bool) -> Fft | None:
         """The FFT's blocks for each phase, if that is the fastest way."""
@@ -97,7 +97,7 @@ def _best_gradient(planner: Planner, typical: Correlation) -> FilterGradient:
 
 
 @functools.lru_cache(maxsize=512)
-def _blocked(algorithm: A, threads: int) -> A:
+def _blocked(algorithm: Algorithm, threads: int) -> Algorithm:
     return algorithm.blocked(threads)
 
 

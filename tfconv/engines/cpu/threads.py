@@ -24,7 +24,7 @@ def quotas(
 ) -> Iterator[int]:
     """The CPU quotas, in cores, of this process's control groups and of their ancestors."""
     groups = {Path(line.split(":", 2)[-1].lstrip("/")) for line in _read(membership).splitlines()}
-    for group in {Path(), *groups, *(parent for group in groups for parent in group.parents)}:
+    for group in {Path(), *groups, *(parent for leaf in groups for parent in leaf.parents)}:
         version_1 = root / "cpu" / group
         for limit in (
             _read(root / group / "cpu.max"),

@@ -131,7 +131,9 @@ class _Depthwise(Algorithm):
 
     def lay_out(self) -> None:
         c, tile = self.correlation, self.tiles[0]
-        self.packing = packing = _Vectors(Filter.of(c), self.pieces, tile.lanes)
+        packing = _Vectors(Filter.of(c), self.pieces, tile.lanes)
+        self.packing: Packing = packing
+        self.vector_size = packing.vector_size
         dilations = [axis.dilation for axis in c.axes]
         pieces = [
             np.column_stack(
@@ -170,9 +172,7 @@ class Depthwise(_Depthwise, Forward):
 class DepthwiseGradient(_Depthwise, FilterGradient):
     def lay_out(self) -> None:
         super().lay_out()
-        self.scratch.take(
-            self.box[-1] * self.packing.vector_size, self.correlation.compute.itemsize
-        )
+        self.scratch.take(self.box[-1] * self.vector_size, self.correlation.compute.itemsize)
 
     def stages(
         self, exact: Correlation, x: Operand, dy: Operand, dw: Operand, workspace: Operand
@@ -291,7 +291,7 @@ class _GradientTiles(_AcrossChannels):
         p, tile = k.read(_Parameters, parameters), self.tile
         with self._vectors(k, p, first, count, dy, y_step) as (vector, channel, slots):
             gradients = [slot.load(tile.lanes) for slot in slots]
-            state = [*gradients, totals.of(tile.dtype) + vector * p.vector_size]
+            state: Carry = [*gradients, totals.of(tile.dtype) + vector * p.vector_size]
             with k.loop(self.group_width, carry=state):
                 gradients, cursors = state[:-1], [pointers, state[-1]]
                 for kind, length in enumerate(tile.lengths):

@@ -73,12 +73,13 @@ class Share:
     """In a kernel, one task of a split."""
 
     def __init__(self, k: Function, table: Int, task: Int, channel_axes: int) -> None:
-        self._k, self._split = k, k.read(_Split, table.pointer())
+        self._k = k
+        self._split: _Split[Int] = k.read(_Split, table.pointer())
         chunk, self._part = divmod(task, self._split.parts)
         self.channels = Box.locate(self._split.chunk_grid, channel_axes, chunk)
 
     def part_of(self, parts: Pointer) -> Pointer:
-        return parts + self._part * self._split.part_size
+        return parts + self._k.int(self._part * self._split.part_size)
 
     @contextlib.contextmanager
     def boxes(self, rank: int) -> Iterator[tuple[Box, Int]]:

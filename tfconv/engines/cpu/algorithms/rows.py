@@ -94,7 +94,8 @@ class _Rows(Algorithm):
         self.spreads.append(Spread.compact(c.axes[-1], 512, phased=True))
         self.extents = (*c.positions, c.groups)
         self.pieces, self.tiles = min(
-            self._designs(), key=lambda design: self._compute_cycles(*design, c.positions)
+            self._designs(),
+            key=lambda design: self._compute_cycles(design[0], design[1], c.positions),
         )
         granules = [*[1] * (self.rank - 1), self.lanes, 1]
         granules[self.pieces.axis] *= self.tiles[0].height
@@ -135,14 +136,16 @@ class _Rows(Algorithm):
         gather, x_bytes = self.x_cycles(self.spreads, counts, groups * c.inputs, planar=True)
         scatter, y_bytes = self.y_cycles(counts, groups * c.outputs, planar=True)
         compute = groups * self._compute_cycles(self.pieces, self.tiles, counts)
-        # Rows of a channels-last array are fetched in whole cache lines, however few channels are used.
+        # A channels-last array is fetched in whole cache lines, however few channels are used.
         if c.x_channel_step == 1 and groups < c.groups:
             gather += (x_bytes + y_bytes) * 8 / (groups * c.inputs * c.compute.itemsize)
         return Cost.of(self.machine, gather + compute + scatter, x_bytes + y_bytes)
 
     def lay_out(self) -> None:
         c, (*counts, groups), tile = self.correlation, self.box, self.tiles[0]
-        self.packing = packing = _Blocks(Filter.of(c), self.pieces, tile.outputs)
+        packing = _Blocks(Filter.of(c), self.pieces, tile.outputs)
+        self.packing: Packing = packing
+        self.block_size = packing.block_size
         granules = [*[1] * (self.rank - 1), self.lanes]
         self.x = Patch(
             self.spreads, counts, groups * c.inputs, c.compute, planar=True, granules=granules
@@ -190,7 +193,7 @@ class RowsGradient(_Rows, FilterGradient):
 
     def lay_out(self) -> None:
         super().lay_out()
-        self.scratch.take(self.packing.block_size * self.lanes, self.correlation.compute.itemsize)
+        self.scratch.take(self.block_size * self.lanes, self.correlation.compute.itemsize)
 
     def stages(
         self, exact: Correlation, x: Operand, dy: Operand, dw: Operand, workspace: Operand
@@ -392,7 +395,7 @@ class _GradientTask(Routine):
             self.gather.call(k, s.y_layout, box, dy, s.y, first * p.outputs, groups * p.outputs)
             lists = s.list_tiles(box)
             # Each round takes its share of every list, which is TILES_PER_DRAIN tiles at most.
-            rounds = sum(count for _, count in lists).ceil_div(sliding.TILES_PER_DRAIN)
+            rounds = k.int(sum(count for _, count in lists)).ceil_div(sliding.TILES_PER_DRAIN)
             with k.loops([groups, p.blocks, rounds]) as (group, block, turn):
                 for sweep, (table, count) in zip(self.sweeps, lists, strict=True):
                     start, stop = (count * (turn + edge) // rounds for edge in (0, 1))

@@ -10,6 +10,7 @@ are cut into shorter, unstrided ones, whose matrices are stacked.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
@@ -50,7 +51,7 @@ class Scheme:
             taps = range(phase, self.taps, self.stride)
             count = -(-len(taps) // self.longest)
             edges = [len(taps) * piece // count for piece in range(count + 1)]
-            pieces += [taps[start:stop] for start, stop in zip(edges, edges[1:], strict=False)]
+            pieces += [taps[start:stop] for start, stop in itertools.pairwise(edges)]
         return pieces
 
     @functools.cached_property

@@ -36,7 +36,7 @@ _IMMODERATE, _NON_NEGATIVE = 1, 2  # what some column of a panel is
 
 
 class _Filter(NamedTuple, Generic[N]):
-    """The packed buffer. Offsets count cells; every group has all of its panels in each part."""
+    """The parts of the packed buffer, with offsets in cells. Each part has all the groups."""
 
     panels: N
     panel_size: N
@@ -49,7 +49,7 @@ class _Filter(NamedTuple, Generic[N]):
 
 @attrs.frozen(cache_hash=True)
 class _Transformed(Panels):
-    """The direct panels, followed by what the guard needs to know of them and by their transform."""
+    """The direct panels, then what the guard needs to know of them, then their transform."""
 
     tiling: Tiling
     lanes: int

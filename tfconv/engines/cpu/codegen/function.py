@@ -191,5 +191,5 @@ class Function(Emitter):
             self.invoke("llvm.aarch64.isb", ir.VoidType(), I32(15))
 
 
-def dot(first: Sequence[Index], second: Sequence[Int]) -> Index:
+def dot(first: Sequence[Index], second: Sequence[Index]) -> Index:
     return sum(a * b for a, b in zip(first, second, strict=True))

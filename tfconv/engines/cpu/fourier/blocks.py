@@ -8,8 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from types import EllipsisType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -21,6 +20,7 @@ from tfconv.engines.cpu.machine import Machine
 T = TypeVar("T")
 # A range of the groups, then of the outputs along each axis.
 Block = tuple[range, ...]
+Cut = tuple[Any, ...]  # an ellipsis, then slices
 
 FEWEST_TAPS = 64  # no filter below this gains, so none is weighed
 _BLOCK_CYCLES = 400_000  # the Python around one block
@@ -119,18 +119,14 @@ class Blocks:
         patch[:, :, *written] = x[groups.start : groups.stop, :, *read]
         return patch
 
-    def outputs_in_patch(self, block: Block) -> tuple[slice, ...]:
-        return tuple(
-            slice(0, len(outputs) * axis.stride, axis.stride)
-            for outputs, axis in zip(block[1:], self.correlation.axes, strict=True)
-        )
+    def outputs_in_patch(self, block: Block) -> Cut:
+        axes = zip(block[1:], self.correlation.axes, strict=True)
+        return (..., *(slice(0, len(outputs) * a.stride, a.stride) for outputs, a in axes))
 
     @property
-    def taps_in_patch(self) -> tuple[slice, ...]:
-        return tuple(
-            slice(0, reach, axis.dilation)
-            for reach, axis in zip(self.reaches, self.correlation.axes, strict=True)
-        )
+    def taps_in_patch(self) -> Cut:
+        axes = zip(self.reaches, self.correlation.axes, strict=True)
+        return (..., *(slice(0, reach, axis.dilation) for reach, axis in axes))
 
     def spectrum(self, cells: np.ndarray) -> np.ndarray:
         *outer, last = self.axes
@@ -142,10 +138,10 @@ class Blocks:
             )
         return spectrum
 
-    def inverse(self, spectrum: np.ndarray, wanted: Sequence[slice]) -> np.ndarray:
+    def inverse(self, spectrum: np.ndarray, wanted: Cut) -> np.ndarray:
         """The wanted cells of the inverse transform. It overwrites the spectrum."""
         *outer, last = self.axes
-        for axis in range(-len(wanted), 0):
+        for axis in range(1 - len(wanted), 0):
             if axis in outer:
                 np.fft.ifft(spectrum, axis=axis, out=spectrum)
             if axis != last:
@@ -153,7 +149,7 @@ class Blocks:
         return np.fft.irfft(spectrum, self.shape[last], last)[along(last, wanted[last])]
 
 
-def along(axis: int, cut: slice) -> tuple[EllipsisType | slice, ...]:
+def along(axis: int, cut: slice) -> Cut:
     """The index that cuts one axis, counted from the end."""
     return (..., cut, *[slice(None)] * (-1 - axis))
 

@@ -36,7 +36,7 @@ def transform_filter(blocks: Blocks, flat: np.ndarray) -> Filter:
     floors = np.where((w >= 0).all(summed), 0, -np.inf)
     floors = floors.reshape(*floors.shape, *[1] * (w.ndim - 3))
     dilated = np.zeros((*w.shape[:3], *blocks.reaches))
-    dilated[..., *blocks.taps_in_patch] = w
+    dilated[blocks.taps_in_patch] = w
     if not is_moderate(np.abs(dilated).max(summed)):
         return Filter(None, floors)
     spectra = blocks.spectrum(dilated)
@@ -100,7 +100,7 @@ def _sums(blocks: Blocks, block: Block, patch: np.ndarray, w: Filter) -> np.ndar
     sums = blocks.inverse(total, blocks.outputs_in_patch(block))
     if floors.max() == 0:
         has_negatives = patch.min(axis=(1, *blocks.axes), keepdims=True) < 0
-        has_negatives = has_negatives[..., *blocks.outputs_in_patch(block)]
+        has_negatives = has_negatives[blocks.outputs_in_patch(block)]
         np.maximum(sums, np.where(has_negatives, -np.inf, floors), out=sums)
     return sums
 
@@ -130,4 +130,4 @@ def _window_maxima(blocks: Blocks, block: Block, magnitudes: np.ndarray) -> np.n
             near, far = slice(-shift * span.dilation), slice(shift * span.dilation, None)
             magnitudes = np.maximum(magnitudes[along(axis, near)], magnitudes[along(axis, far)])
             covered += shift
-    return magnitudes[..., *blocks.outputs_in_patch(block)]
+    return magnitudes[blocks.outputs_in_patch(block)]

@@ -44,7 +44,7 @@ def _correlate(
         with np.errstate(all="ignore"):
             patch = blocks.patch(x, block)
             spread = np.zeros((len(patch), c.outputs, *patch.shape[2:]))
-            spread[..., *blocks.outputs_in_patch(block)] = dy[select(block)]
+            spread[blocks.outputs_in_patch(block)] = dy[select(block)]
             pair = (patch[:, :, None], spread[:, None])
             if absolute:
                 pair = (np.abs(pair[0]), np.abs(pair[1]))

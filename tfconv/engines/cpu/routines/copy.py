@@ -12,7 +12,7 @@ from tfconv.engines.cpu.codegen import Bool, Function, Index, Int, Pointer, Rout
 
 
 class _Side(NamedTuple):
-    count: Int
+    size: Int
     source_step: Int
     target_step: Int
 
@@ -47,9 +47,9 @@ class Copy(Routine):
         lanes = k.machine.vector_bytes // itemsize
 
         with k.when(inner.target_step.equals(1) & inner.source_step.equals(1)):
-            joined = outer.source_step.equals(inner.count) & outer.target_step.equals(inner.count)
-            length = joined.select(outer.count * inner.count, inner.count)
-            runs = outer._replace(count=joined.select(k.int(1), outer.count))
+            joined = outer.source_step.equals(inner.size) & outer.target_step.equals(inner.size)
+            length = joined.select(outer.size * inner.size, inner.size)
+            runs = outer._replace(size=joined.select(k.int(1), outer.size))
             for width in sorted({lanes, min(lanes, 8), min(lanes, 4), 2}, reverse=True):
                 with k.when(length >= width):
                     _copy_runs(k, source, target, runs, length, width)
@@ -58,7 +58,7 @@ class Copy(Routine):
         with k.when(inner.target_step.equals(1) & outer.source_step.equals(1)):
             # 8 by 8 is as far as it pays: wider blocks touch more lines than a cache set holds.
             for width in sorted({min(lanes, 8), min(lanes, 4)}, reverse=True):
-                with k.when((inner.count >= width) & (outer.count >= width)):
+                with k.when((inner.size >= width) & (outer.size >= width)):
                     _copy_transposed(k, source, target, outer, inner, width)
                     k.leave()
 
@@ -72,7 +72,7 @@ def _copy_runs(
     k: Function, source: Pointer, target: Pointer, runs: _Side, length: Int, width: int
 ) -> None:
     last = length - width
-    with k.loop(runs.count) as run:
+    with k.loop(runs.size) as run:
         from_, to = source + run * runs.source_step, target + run * runs.target_step
         with k.loop(last, step=width) as cell:
             (to + cell).store((from_ + cell).load(width))
@@ -83,10 +83,10 @@ def _copy_transposed(
     k: Function, source: Pointer, target: Pointer, outer: _Side, inner: _Side, width: int
 ) -> None:
     with (
-        k.loop(outer.count, step=width) as next_row,
-        k.loop(inner.count, step=width) as next_column,
+        k.loop(outer.size, step=width) as next_row,
+        k.loop(inner.size, step=width) as next_column,
     ):
-        row, column = next_row.min(outer.count - width), next_column.min(inner.count - width)
+        row, column = next_row.min(outer.size - width), next_column.min(inner.size - width)
         from_ = source + (row + column * inner.source_step)
         to = target + (column + row * outer.target_step)
         block = [(from_ + inner.source_step * i).load(width) for i in range(width)]
@@ -95,9 +95,9 @@ def _copy_transposed(
 
 
 def _copy_cells(k: Function, source: Pointer, target: Pointer, outer: _Side, inner: _Side) -> None:
-    with k.loop(outer.count) as row:
+    with k.loop(outer.size) as row:
         ends = [source + row * outer.source_step, target + row * outer.target_step]
-        for unroll, trips in zip((4, 1), divmod(inner.count, 4), strict=True):
+        for unroll, trips in zip((4, 1), divmod(inner.size, 4), strict=True):
             with k.loop(trips, carry=ends):
                 for _ in range(unroll):
                     ends[1].store(ends[0].load(1))

@@ -16,6 +16,7 @@ import attrs
 import numpy as np
 
 from tfconv.engines.cpu.codegen import Function, Index, Int, Pointer, Routine, Vec
+from tfconv.engines.cpu.codegen.function import Carry
 from tfconv.engines.cpu.machine import CACHE_LINE, Machine
 
 _MOST_ROWS = 10  # each takes one of x86's 15 general registers
@@ -66,7 +67,7 @@ class Panel(Routine):
         term_count: Int, b: Pointer, b_step: Int, c: Pointer, accumulate: Int, block: Int,
     ) -> None:  # fmt: skip
         a, b, c = a.of(self.dtype), b.of(self.dtype), c.of(self.totals)
-        # Short tiles take the rows that whole ones leave, or one whole tile more if that fits better.
+        # Short tiles take the rows that tall ones leave, and a tall one's too if that fits.
         short, leftover = self.short_height, row_count % self.height
         fits_two = (leftover > 0) & (leftover + self.height <= 2 * short) & (row_count > short)
         tall_rows = row_count - leftover - fits_two.to_int() * self.height
@@ -97,7 +98,7 @@ class Panel(Routine):
                 (part.c + entry[1] + column).prefetch()
 
         tile = [k.zeros(lanes, self.dtype)] * (height * vectors)
-        state = [*tile, part.b, part.terms, *(ahead or [])]
+        state: Carry = [*tile, part.b, part.terms, *(ahead or [])]
 
         def multiply(unroll: int) -> None:
             *tile, b, terms = state[: height * vectors + 2]

@@ -77,7 +77,7 @@ class Tile(NamedTuple):
     totals: np.dtype | None
 
     def cycles(self, pieces: Pieces, load_cycles: float) -> float:
-        """For one pass over the pieces. An FMA takes half a cycle, and four until it can be used."""
+        """For one pass over the pieces. An FMA takes half a cycle, with a latency of four."""
         total = 0.0
         for length, count in pieces.counts.items():
             weights = length * self.outputs

@@ -101,7 +101,7 @@ class Transform(Routine):
 
 
 class LinearProgram(NamedTuple):
-    """Values are numbered: first the inputs, then the sums, each of (factor, earlier value) terms."""
+    """Values are numbered: the inputs, then the sums, each of (factor, earlier value) terms."""
 
     inputs: int
     sums: list[list[tuple[float, int]]]

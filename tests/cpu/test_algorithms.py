@@ -1,0 +1,158 @@
+"""Each algorithm, forced, against the oracle."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tfconv as tc
+from tests import harness
+from tests.cpu.forcing import ALGORITHMS, forced_session, layers_for, machines, promise_of, suitable
+from tests.harness import Checker
+from tests.oracle import PRIMITIVES
+from tfconv.engines.cpu import job, native
+
+each_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
+
+
+def plant(array, layer, kind, random):
+    """Spoil a few cells or a region of an input or an output."""
+    cells = layer.channels_last(array)
+    if kind in ("zero region", "faint region"):
+        starts = [random.integers(extent) for extent in cells.shape[:-1]]
+        region = tuple(slice(start // 2, start + 9) for start in starts)
+        cells[region] *= 0 if kind == "zero region" else 10 ** -random.uniform(0.3, 3.5)
+    elif abs(kind) != 1e30 or array.dtype != np.float16:
+        for _ in range(3):
+            cells[tuple(random.integers(extent) for extent in cells.shape)] = kind
+
+
+@each_algorithm
+@settings(max_examples=max(settings().max_examples // 2, 5))
+@given(data=st.data())
+def test_planted_values_stay_local_at_any_thread_count(algorithm, data):
+    layer = data.draw(layers_for(algorithm))
+    machine = data.draw(st.sampled_from(["host", "cramped"]))
+    pick, seed = data.draw(st.integers(0, 3)), data.draw(st.integers(0, 1000))
+    sessions = [forced_session(algorithm, machine, threads, pick) for threads in (1, 5)]
+    random = np.random.default_rng(seed)
+    for kind in (np.nan, np.inf, 1e30, -9999, "zero region", "faint region"):
+        for primitive in PRIMITIVES:
+            operands = layer.normal_operands(seed)
+            plant(operands.dy if primitive == "input_gradient" else operands.x, layer, kind, random)
+            if layer.dtype == "float16" and kind == -9999:
+                operands.w[...] /= 16
+                operands.dy[...] /= 16
+            alone, shared = (harness.compute(s, layer, primitive, operands) for s in sessions)
+            harness.assert_accurate(alone, layer, primitive, operands, promise_of(algorithm))
+            np.testing.assert_array_equal(shared, alone)
+
+
+@each_algorithm
+def test_explain_names_the_algorithm(algorithm):
+    layer = suitable(algorithm)
+    for primitive in PRIMITIVES:
+        tensor = harness.build(layer, primitive, layer.normal_operands())
+        assert algorithm in forced_session(algorithm).explain(tensor)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS[:-1])
+@pytest.mark.parametrize(
+    "machine",
+    [
+        pytest.param(name, marks=() if name == "avx2" else pytest.mark.slow)
+        for name in machines()
+        if name not in ("host", "cramped")
+    ],
+)
+def test_other_vector_widths(algorithm, machine):
+    checker = Checker(forced_session(algorithm, machine), promise_of(algorithm))
+    checker.check(suitable(algorithm, channels_first=algorithm != "depthwise"))
+    if machine != "avx2":
+        checker.check(suitable(algorithm, dtype="float16"), constant_filter=False)
+        checker.check(suitable(algorithm, dtype="float64", strides=(2, 1)))
+
+
+@pytest.mark.slow
+@each_algorithm
+def test_every_leftover(algorithm):
+    checker = Checker(forced_session(algorithm), promise_of(algorithm))
+    for extent in range(1, 21):
+        checker.check(suitable(algorithm, extents=(21 - extent, extent)))
+    for count in range(1, 41):
+        channels = {"in_channels": 41 - count, "out_channels": count}
+        checker.check(
+            suitable(algorithm, **{"groups": count} if algorithm == "depthwise" else channels)
+        )
+
+
+@each_algorithm
+def test_nothing_depends_on_what_memory_held_before(algorithm, monkeypatch):
+    def poisoned(shape, dtype, *, zeroed=False):
+        array = job.aligned(shape, dtype, zeroed=zeroed)
+        array.view(np.uint8).fill(0 if zeroed else 255)  # NaN as any float, -1 as an offset
+        return array
+
+    monkeypatch.setattr(native, "_ALIGNED_BYTES", 0)
+    monkeypatch.setattr(native, "aligned", poisoned)
+    monkeypatch.setattr(native, "scratch", lambda size: poisoned((size,), np.dtype(np.uint8)))
+    checker = Checker(forced_session(algorithm), promise_of(algorithm))
+    checker.check(suitable(algorithm), constant_filter=False)
+
+
+@pytest.mark.parametrize("algorithm", ["Winograd", "FFT"])
+class TestGuard:
+    def test_non_negative_operands_give_no_negative_result(self, algorithm):
+        layer = suitable(algorithm, extents=(40, 40))
+        x, w, dy = operands = layer.normal_operands()
+        x[...] = x > 0
+        w[...] = w > 1.8  # sparse, so that many sums are exactly 0 in windows that are not
+        dy[...] = dy > 0
+        y, dx, _ = Checker(forced_session(algorithm)).check(layer, operands)
+        assert min(y.min(), dx.min()) == 0
+
+    @pytest.mark.parametrize("value", [1e30, -9999.0])
+    def test_a_masked_value_leaves_the_filter_gradient_alone(self, algorithm, value):
+        layer = suitable(algorithm, extents=(40, 40))
+        x, _, dy = operands = layer.normal_operands()
+        dy[:, 9:22, 4:8] = 0
+        session = forced_session(algorithm)
+        clean = harness.compute(session, layer, "filter_gradient", operands)
+        x[:, 10:21, 5:7] = value
+        masked = harness.compute(session, layer, "filter_gradient", operands)
+        np.testing.assert_allclose(masked, clean, atol=1e-5 * np.abs(clean).max())
+
+    def test_a_border_value_reaches_only_the_taps_that_see_it(self, algorithm):
+        layer = suitable(algorithm, extents=(23, 23), padding="VALID")
+        operands, session = layer.normal_operands(), forced_session(algorithm)
+        clean = harness.compute(session, layer, "filter_gradient", operands)
+        operands.x[:, -1, -1] = 1e12
+        spoiled = harness.compute(session, layer, "filter_gradient", operands)
+        spoiled[-1, -1] = clean[-1, -1]
+        np.testing.assert_allclose(spoiled, clean, atol=1e-5 * np.abs(clean).max())
+
+    @pytest.mark.parametrize(("x_scale", "w_scale"), [(1e36, 1e-3), (1e-3, 1e36), (1e-36, 1e30)])
+    def test_the_ends_of_the_range(self, algorithm, x_scale, w_scale):
+        layer = suitable(algorithm)
+        x, w, _ = operands = layer.normal_operands()
+        x *= x_scale
+        w *= w_scale
+        Checker(forced_session(algorithm)).check(layer, operands, ["forward"])
+
+    def test_a_nan_weight_spoils_only_its_own_channel(self, algorithm):
+        layer = suitable(algorithm, padding="VALID", out_channels=5)
+        operands = layer.normal_operands()
+        operands.w[1, 1, 0, 2] = np.nan
+        y = harness.compute(forced_session(algorithm), layer, "forward", operands)
+        assert (np.isnan(y) == (np.arange(5) == 2)).all()
+
+
+@pytest.mark.parametrize("name", ["3x3", "5x5", "long-signal"])
+def test_the_planner_leaves_the_plain_sum_only_when_allowed(name):
+    layer = harness.LARGE_LAYERS[name]
+    if name == "long-signal":
+        layer = type(layer)((200_000,), (20_001,))
+    tensor = harness.build(layer, "forward", layer.normal_operands())
+    fast = "FFT" if name == "long-signal" else "Winograd"
+    assert fast in tc.Session().explain(tensor)
+    assert fast not in tc.Session(algorithm="direct").explain(tensor)

@@ -42,9 +42,13 @@ class Library:
         layer = problem.layer
         if problem.pass_ is Pass.FILTER_GRADIENT or layer.dtype != "float32":
             return {}
-        packed = not layer.channels_first
-        build = functools.partial(self._build, packed=packed)
-        return {"packed channels" if packed else "channels first": at_least_2d(build)}
+        choices = {"channels first": False}
+        if not layer.channels_first and max(layer.in_channels, layer.out_channels) > 1:
+            choices["packed channels"] = True
+        return {
+            name: at_least_2d(functools.partial(self._build, packed=packed))
+            for name, packed in choices.items()
+        }
 
     def _build(self, problem: Problem, weights: np.ndarray, packed: bool) -> Kernel:
         """With `packed`, data comes and goes in the blocked layout used between ncnn's layers."""

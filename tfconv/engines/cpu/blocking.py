@@ -40,13 +40,14 @@ def choose_box(
     Starting from the whole, it keeps cutting the axis on which more tasks cost the least extra
     work. Each cache's worth of overflow slows a task by the share `spill`.
     """
-    whole = math.prod(extents)
+    units = [-(-extent // granule) for extent, granule in zip(extents, granules, strict=True)]
 
     def assess(box: tuple[int, ...]) -> _Cut:
         cycles, footprint = cost(box)
         cycles *= 1 + spill * max(footprint - 1, 0)
         tasks = math.prod([-(-extent // size) for extent, size in zip(extents, box, strict=True)])
-        mean = cycles * whole / (tasks * math.prod(box))
+        size = math.prod([-(-size // granule) for size, granule in zip(box, granules, strict=True)])
+        mean = cycles * math.prod(units) / (tasks * size)
         makespan = tasks * mean
         if threads > 1:
             # Cores run at uneven speeds, so a part of one task's time is lost at the end.
@@ -54,9 +55,9 @@ def choose_box(
         return _Cut(box, tasks, tasks * mean, makespan, footprint)
 
     def cut_along(cut: _Cut, axis: int) -> _Cut:
-        units, size = -(-extents[axis] // granules[axis]), -(-cut.box[axis] // granules[axis])
+        whole, size = units[axis], -(-cut.box[axis] // granules[axis])
         growth = max(math.sqrt(min(cut.footprint, 256)) / 2, 1.35)
-        size = min(-(-units // math.ceil(-(-units // size) * growth)), size - 1)
+        size = min(-(-whole // int(-(-whole // size) * growth + 0.7)), size - 1)
         return assess((*cut.box[:axis], size * granules[axis], *cut.box[axis + 1 :]))
 
     best = current = assess(tuple(extents))

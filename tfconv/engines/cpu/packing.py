@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
+import math
 from typing import Generic, NamedTuple
 
 import attrs
@@ -12,7 +13,7 @@ import numpy as np
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
 from tfconv.engines.cpu.correlation import Correlation
 from tfconv.engines.cpu.job import Operand, Stage, Table
-from tfconv.engines.cpu.patch import outer_sum
+from tfconv.engines.cpu.patch import outer_sum, round_up
 from tfconv.engines.cpu.routines.copy import Copy
 
 
@@ -88,17 +89,22 @@ class Packing(abc.ABC):
 
 @attrs.frozen(cache_hash=True)
 class Panels(Packing):
-    """[group][panel][tap][input][column], each panel `width` columns wide."""
+    """[group][panel][tap][run of `depth` inputs][column][input in the run]."""
 
-    width: int
+    width: int  # columns in a panel
+    depth: int
 
     @property
     def panels(self) -> int:
         return -(-self.filter.outputs // self.width)
 
     @property
+    def tap_size(self) -> int:
+        return round_up(self.filter.inputs, self.depth) * self.width
+
+    @property
     def panel_size(self) -> int:
-        return int(np.prod(self.filter.taps)) * self.filter.inputs * self.width
+        return math.prod(self.filter.taps) * self.tap_size
 
     @property
     def size(self) -> int:
@@ -106,17 +112,23 @@ class Panels(Packing):
 
     @property
     def has_padding(self) -> bool:
-        return self.filter.outputs % self.width > 0
+        return self.filter.outputs % self.width > 0 or self.filter.inputs % self.depth > 0
 
     def moves(self) -> np.ndarray:
         w, taps = self.filter, self.filter.tap_offsets()
-        panel = np.arange(self.panels)[:, None]
+        run = w.inputs if self.depth == 1 else self.depth
+        panel, tap, first = np.ix_(range(self.panels), range(len(taps)), range(0, w.inputs, run))
+        columns = np.minimum(w.outputs - panel * self.width, self.width)
         return moves(
-            panel * self.width * w.output_step + taps,
-            panel * self.panel_size + np.arange(len(taps)) * w.inputs * self.width,
+            panel * self.width * w.output_step + taps[tap] + first * w.input_step,
+            panel * self.panel_size + tap * self.tap_size + first * self.width,
             Repeat(w.groups, w.group_step, self.panels * self.panel_size),
-            Repeat(w.inputs, w.input_step, self.width),
-            Repeat(np.minimum(w.outputs - panel * self.width, self.width), w.output_step, 1),
+            Repeat(
+                np.minimum(w.inputs - first, run),
+                w.input_step,
+                self.width if self.depth == 1 else 1,
+            ),
+            Repeat(columns, w.output_step, self.depth),
         )
 
 

@@ -19,7 +19,7 @@ from tfconv.engines.cpu.codegen import Function, Index, Int, N, Pointer, Routine
 from tfconv.engines.cpu.codegen.function import dot
 from tfconv.engines.cpu.correlation import Correlation, Span
 from tfconv.engines.cpu.job import Table
-from tfconv.engines.cpu.machine import CACHE_LINE, Machine
+from tfconv.engines.cpu.machine import CACHE_LINE
 from tfconv.engines.cpu.routines.copy import Copy, clear
 
 
@@ -166,23 +166,6 @@ def outer_sum(offsets_per_axis: Iterable[Sequence[int] | np.ndarray]) -> np.ndar
     for offsets in offsets_per_axis:
         total = np.add.outer(total, offsets).ravel()
     return total
-
-
-def transfer_cycles(
-    machine: Machine, correlation: Correlation, cells: Sequence[int], channels: int, *,
-    channel_step: int, pixel_step: int, planar: bool,
-) -> float:  # fmt: skip
-    """The cost of moving `cells` pixels per axis between an array with these steps and a patch."""
-    lanes = machine.lanes(correlation.compute)
-    along, across = (pixel_step, channel_step) if planar else (channel_step, pixel_step)
-    run, runs = (cells[-1], channels) if planar else (channels, cells[-1])
-    if along == 1 and (run > 1 or across == 1):
-        row = runs * (3 + 1.5 * run / lanes)
-    elif across == 1 and min(run, runs) >= 4:
-        row = 0.6 * run * runs
-    else:
-        row = 1.3 * run * runs
-    return 100 + math.prod(cells[:-1]) * (50 + row)
 
 
 def grid(positions: Sequence[int], box: Sequence[int]) -> tuple[Table, int]:

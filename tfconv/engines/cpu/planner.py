@@ -64,6 +64,8 @@ class Planner:
         yield Direct(c, machine)
         if self._has_few_outputs(c):
             yield Rows(c, machine)
+            if c.inputs >= 4:
+                yield Direct(c, machine, dots=True)
         if depthwise.applies(c, machine):
             yield depthwise.Depthwise(c, machine)
         if not self.direct_only:

@@ -13,7 +13,7 @@ from tfconv.engines.cpu.correlation import Correlation
 from tfconv.engines.cpu.job import Operand, Stage
 from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.packing import Packing
-from tfconv.engines.cpu.patch import Spread, transfer_cycles
+from tfconv.engines.cpu.patch import Spread
 
 
 class Algorithm(abc.ABC):
@@ -66,21 +66,38 @@ class Algorithm(abc.ABC):
         """The cycles to gather a box's patch of x, and the patch's bytes."""
         c = self.correlation
         cells = [s.bands * s.cells(count) for s, count in zip(spreads, box, strict=False)]
-        pixel_step = c.axes[-1].x_step * spreads[-1].step
-        cycles = transfer_cycles(
-            self.machine, c, cells, channels,
-            channel_step=c.x_channel_step, pixel_step=pixel_step, planar=planar,
-        )  # fmt: skip
-        return cycles, math.prod(cells) * channels * c.compute.itemsize
+        steps = c.x_channel_step, c.axes[-1].x_step * spreads[-1].step
+        return self._transfer(cells, channels, c.groups * c.inputs, steps, planar=planar)
 
     def y_cycles(self, box: Sequence[int], channels: int, *, planar: bool) -> tuple[float, int]:
         """The same for a patch of y, in either direction."""
-        c, cells = self.correlation, box[: self.rank]
-        cycles = transfer_cycles(
-            self.machine, c, cells, channels,
-            channel_step=c.y_channel_step, pixel_step=c.axes[-1].y_step, planar=planar,
-        )  # fmt: skip
-        return cycles, math.prod(cells) * channels * c.compute.itemsize
+        c = self.correlation
+        steps = c.y_channel_step, c.axes[-1].y_step
+        return self._transfer(
+            box[: self.rank], channels, c.groups * c.outputs, steps, planar=planar
+        )
+
+    def _transfer(
+        self, cells: Sequence[int], channels: int, all_channels: int, steps: tuple[int, int],
+        *, planar: bool,
+    ) -> tuple[float, int]:  # fmt: skip
+        """`steps` are the array's, between channels and between pixels."""
+        itemsize, pixels = self.correlation.compute.itemsize, cells[-1]
+        along, across = steps[::-1] if planar else steps
+        run, runs = (pixels, channels) if planar else (channels, pixels)
+        if along == 1 and (run > 1 or across == 1):
+            row = runs * (3 + run * itemsize / self.machine.vector_bytes)
+        elif across == 1 and min(run, runs) >= 4:
+            row = 0.6 * run * runs
+        else:
+            row = 1.3 * run * runs
+        # The array is in a far cache at best, where each break in a stream costs a wait.
+        if steps[0] == 1:
+            breaks = pixels if channels < all_channels else 3
+        else:
+            breaks = channels * (0.3 if pixels >= self.correlation.axes[-1].positions else 1)
+        row += channels * pixels * itemsize / 9 + 35 * breaks
+        return 100 + math.prod(cells[:-1]) * (40 + row), math.prod(cells) * channels * itemsize
 
 
 class Forward(Algorithm):

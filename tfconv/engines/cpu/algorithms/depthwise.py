@@ -83,6 +83,7 @@ class _Parameters(NamedTuple, Generic[N]):
     counts: N  # of the pieces of each length
     pieces: N  # for each, its length and its first tap's displacement along each axis
     piece_count: N
+    taps: N
     zeros_at: N
     pointers_at: N
     totals_at: N
@@ -152,6 +153,7 @@ class _Depthwise(Algorithm):
                 counts=Table.of(self.pieces.counts.values()),
                 pieces=Table.of_array(np.concatenate(pieces)),
                 piece_count=sum(self.pieces.counts.values()),
+                taps=c.taps,
                 zeros_at=scratch.take(self.channels, c.compute.itemsize),
                 pointers_at=scratch.take(self._pointers(tile.height)),
                 totals_at=scratch.size,
@@ -236,14 +238,24 @@ class _AcrossChannels(Routine):
 
     @contextlib.contextmanager
     def _vectors(
-        self, k: Function, p: _Parameters[Int], first: Int, count: Int, y: Pointer, y_step: Int
-    ) -> Iterator[tuple[Int, Int, list[Pointer]]]:
+        self, k: Function, p: _Parameters[Int], pointers: Pointer, first: Int, count: Int,
+        y: Pointer, x_step: Int, y_step: Int,
+    ) -> Iterator[tuple[Int, Int, list[Pointer]]]:  # fmt: skip
         """Loop over the range, with each vector's first channel and its slots in y."""
         with k.loop(count) as vector:
             channel = ((first + vector) * self.tile.lanes).min(p.channels - self.tile.lanes)
             slots = [y.of(self.storage) + channel]
             for _ in range(self.tile.height - 1):
                 slots.append(slots[-1] + y_step)
+            # Memory is the limit, so fetch what the next tile will touch first while this one computes.
+            pixels = pointers + (
+                p.piece_count * (self.tile.height - 1) + (p.taps - self.tile.height)
+            )
+            for position, slot in enumerate(slots):
+                (slot + y_step * self.tile.height).prefetch()
+                (
+                    pixels[position].pointer(self.storage) + (channel + x_step * self.tile.height)
+                ).prefetch()
             yield vector, channel, slots
 
     def _cells(self, pointers: Pointer, channel: Int) -> Callable[[int], Vec]:
@@ -259,10 +271,14 @@ class _AcrossChannels(Routine):
 class _Tiles(_AcrossChannels):
     def emit(
         self, k: Function, parameters: Pointer, pointers: Pointer, first: Int, count: Int,
-        weights: Pointer, y: Pointer, y_step: Int,
+        weights: Pointer, y: Pointer, x_step: Int, y_step: Int,
     ) -> None:  # fmt: skip
         p, tile = k.read(_Parameters, parameters), self.tile
-        with self._vectors(k, p, first, count, y, y_step) as (vector, channel, slots):
+        with self._vectors(k, p, pointers, first, count, y, x_step, y_step) as (
+            vector,
+            channel,
+            slots,
+        ):
 
             def read_piece(
                 length: int, cursors: Carry
@@ -286,10 +302,14 @@ class _Tiles(_AcrossChannels):
 class _GradientTiles(_AcrossChannels):
     def emit(
         self, k: Function, parameters: Pointer, pointers: Pointer, first: Int, count: Int,
-        totals: Pointer, dy: Pointer, y_step: Int,
+        totals: Pointer, dy: Pointer, x_step: Int, y_step: Int,
     ) -> None:  # fmt: skip
         p, tile = k.read(_Parameters, parameters), self.tile
-        with self._vectors(k, p, first, count, dy, y_step) as (vector, channel, slots):
+        with self._vectors(k, p, pointers, first, count, dy, x_step, y_step) as (
+            vector,
+            channel,
+            slots,
+        ):
             gradients = [slot.load(tile.lanes) for slot in slots]
             state: Carry = [*gradients, totals.of(tile.dtype) + vector * p.vector_size]
             with k.loop(self.group_width, carry=state):
@@ -317,7 +337,8 @@ class _Task(Routine):
     ) -> None:  # fmt: skip
         """Run the tiles that cover a box."""
         p = k.read(_Parameters, tables[0].pointer())
-        steps = [k.read(Span, tables[2].pointer(), axis).y_step for axis in range(self.locate.rank)]
+        axes = [k.read(Span, tables[2].pointer(), axis) for axis in range(self.locate.rank)]
+        steps, x_step = [axis.y_step for axis in axes], k.int(axes[-1].x_step * axes[-1].stride)
         pointers = scratch.at_byte(p.pointers_at)
         (first,), (count,) = vectors
         with k.loops(box.counts[:-1]) as index:
@@ -329,7 +350,17 @@ class _Task(Routine):
                 with k.loop(end, start=start, step=height) as column:
                     k.call(self.locate, tables, scratch, x, k.table([*row, column]), height)
                     pixel = y.of(routine.storage) + dot([*row, column], steps)
-                    k.call(routine, tables[0], pointers, first, count, weights, pixel, steps[-1])
+                    k.call(
+                        routine,
+                        tables[0],
+                        pointers,
+                        first,
+                        count,
+                        weights,
+                        pixel,
+                        x_step,
+                        steps[-1],
+                    )
                     after_tile()
                 start = end
 

@@ -1,4 +1,4 @@
-"""The direct algorithm with vectors along the output channels: a product over a patch."""
+"""The direct algorithm with vectors along the channels: a matrix product over a patch."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from tfconv.engines.cpu.patch import (
     round_up,
     volume,
 )
-from tfconv.engines.cpu.routines.product import Factors, Product, product_for
+from tfconv.engines.cpu.routines.product import Factors, Product, dots_for, product_for
 from tfconv.engines.cpu.summation import BLOCK, summation, totals_for
 
 
@@ -59,45 +59,55 @@ class _Parameters(NamedTuple, Generic[N]):
 class Direct(Forward):
     name = "direct"
 
-    def __init__(self, correlation: Correlation, machine: Machine) -> None:
+    def __init__(self, correlation: Correlation, machine: Machine, *, dots: bool = False) -> None:
+        """With `dots`, vectors run along the inputs, which suits few outputs."""
         super().__init__(correlation, machine)
         c = correlation
-        self.summation = summation(c.terms, c.compute)
-        self.product = product_for(machine, c.compute, self.summation.totals, c.outputs)
-        self.in_place = c.y_channel_step == 1 and self.summation.totals == c.dtype
+        self.depth = machine.lanes(c.compute, c.inputs) if dots else 1  # the inputs in one term
+        self.terms = c.taps * -(-c.inputs // self.depth)
+        self.block, totals = summation(self.terms + self.depth - 1, c.compute)
+        if dots:
+            self.name = "direct by dot products"
+            self.product = dots_for(machine, c.compute, totals, c.outputs, self.depth)
+        else:
+            self.product = product_for(machine, c.compute, totals, c.outputs)
+        self.planar = _is_planar(c) and not dots
+        self.in_place = (c.y_channel_step == 1 or c.outputs == 1) and totals == c.dtype
         self.extents = (*c.positions, c.groups, c.outputs)
-        self.granules = (*[1] * self.rank, 1, self.product.width)
+        self.granules = (*[1] * self.rank, 1, self.product.whole.columns)
 
     def cost(self, box: Sequence[int]) -> Cost:
         c, (*counts, groups, outputs) = self.correlation, box
         pixels = math.prod(counts)
-        gather, x_bytes = self.x_cycles(_spreads(c, box), box, c.inputs, planar=_is_planar(c))
+        gather, x_bytes = self.x_cycles(_spreads(c, box), box, c.inputs, planar=self.planar)
         scatter, y_bytes = self.y_cycles(box, outputs, planar=False)
         w_bytes = c.terms * outputs * c.compute.itemsize
         # The filter streams in from a far cache once per box.
-        product = self.product.cycles(pixels, c.terms, outputs) + w_bytes / 100
-        cycles = gather + max(product, w_bytes / 10) + (0 if self.in_place else scatter)
+        product = self.product.cycles(pixels, self.terms, outputs, self.block) + w_bytes / 100
+        cycles = gather + max(product, w_bytes / 10) + scatter * (0.2 if self.in_place else 1)
         return Cost.of(self.machine, groups * cycles + 2 * pixels, x_bytes + y_bytes + 16 * pixels)
 
     def lay_out(self) -> None:
-        c, (*counts, _, outputs), totals = self.correlation, self.box, self.summation.totals
-        self.packing = packing = Panels(Filter.of(c), self.product.width)
-        self.patch = Patch(_spreads(c, counts), counts, c.inputs, c.compute, planar=_is_planar(c))
+        c, (*counts, _, outputs), totals = self.correlation, self.box, self.product.whole.totals
+        packing = Panels(Filter.of(c), self.product.width // self.depth, self.depth)
+        self.packing = packing
+        self.patch = patch = Patch(
+            _spreads(c, counts), counts, round_up(c.inputs, self.depth), c.compute,
+            planar=self.planar, zero_channels=c.inputs % self.depth > 0,
+        )  # fmt: skip
         self.results = Patch([Spread()] * self.rank, counts, outputs, totals)
-        terms = outer_sum(
-            [self.patch.tap_offsets(), np.arange(c.inputs) * self.patch.channel_pitch]
-        )
+        channels = np.arange(0, c.inputs, self.depth) * patch.channel_pitch
         self.scratch = scratch = Arena()
         self.parameters = Table.of(
             _Parameters(
                 inputs=c.inputs,
                 outputs=c.outputs,
-                terms=Table.of_array(terms),
-                term_count=c.terms,
-                block=self.summation.block,
+                terms=Table.of_array(outer_sum([patch.tap_offsets(), channels])),
+                term_count=self.terms,
+                block=self.block,
                 panel_size=packing.panel_size,
                 group_size=packing.panels * packing.panel_size,
-                patch_at=scratch.take(self.patch.size, c.compute.itemsize),
+                patch_at=scratch.take(patch.size, c.compute.itemsize),
                 results_at=scratch.take(0 if self.in_place else self.results.size, totals.itemsize),
                 rows_at=scratch.take(2 * math.prod(counts)),
             )
@@ -137,8 +147,10 @@ class _DirectTask(Routine):
             self.gather.call(k, x_layout, box, x, patch, group * p.inputs, p.inputs)
             channel = group * p.outputs + first_output
             if not self.scatter:
-                results = y.of(panel.totals) + (dot(box.origins, result_steps) + channel)
-            first_panel = first_output // self.product.width
+                results = y.of(panel.totals) + (
+                    dot(box.origins, result_steps) + channel * y_layout.channels.array_step
+                )
+            first_panel = first_output // panel.columns
             weights = packed.of(panel.dtype) + (group * p.group_size + first_panel * p.panel_size)
             factors = Factors(
                 patch, rows, volume(box.counts), p.terms.pointer(), p.term_count,
@@ -179,7 +191,7 @@ class DirectGradient(FilterGradient):
         gather, x_bytes = self.x_cycles(_spreads(c, box), box, inputs, planar=_is_planar(c))
         gather_dy, dy_bytes = self.y_cycles(box, outputs, planar=False)
         w_bytes = c.taps * inputs * outputs * c.compute.itemsize
-        product = self.product.cycles(c.taps * inputs, pixels, outputs)
+        product = self.product.cycles(c.taps * inputs, pixels, outputs, BLOCK)
         product += math.ceil(pixels / BLOCK) * w_bytes / 30
         cycles = groups * (gather + gather_dy + product) + pixels
         return Cost.of(self.machine, cycles, x_bytes + dy_bytes + w_bytes / 2 + 8 * pixels)

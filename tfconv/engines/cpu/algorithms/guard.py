@@ -1,9 +1,16 @@
 """Deciding which tiles may take the Winograd path without changing the result's meaning.
 
-A transform mixes all of a tile's inputs, so each output carries rounding in proportion to the
-tile's largest value, where the promise speaks of the largest in the output's own window. A tile is
-safe if the two are close enough. Magnitudes are compared as the integers that their bits spell:
-differences of those are logarithms of ratios, and NaN is the largest of all.
+A transform mixes all of a tile's inputs, so each output carries rounding in proportion to the whole
+tile, where the promise speaks of the largest value in the output's own window. At point p, by the
+Cauchy-Schwarz inequality, the sum over channels is at most
+
+    (the 1-norm of B's row p) * (the largest 2-norm of a pixel) * (the 2-norm of the weights at p)
+
+and A carries its rounding to the outputs. The filter's share of that is measured when it is
+packed, which leaves one comparison per tile: its largest pixel norm against its faintest window.
+
+Magnitudes are compared as the integers that their bits spell: differences of those are logarithms
+of ratios, and NaN is the largest of all.
 """
 
 from __future__ import annotations
@@ -20,16 +27,36 @@ from tfconv.engines.cpu.codegen.function import dot
 from tfconv.engines.cpu.codegen.values import bits_dtype
 from tfconv.engines.cpu.routines.copy import reduce_each
 
+CHANNEL_BLOCK = 64  # rounding in the sum over channels is magnified too, so its blocks are short
 # Passes over a map of magnitudes work in whole vectors, and so run up to this far past its end.
 SLACK = 16
+_TOLERANCES = {4: 1e-4, 8: 1e-12}
 _LARGEST = np.iinfo(np.int64).max
 
 
+def tolerated_gain(dtype: np.dtype, channels: int) -> float:
+    """By how much rounding may be magnified within the promised bound.
+
+    The count of roundings is a quarter above the most seen on adversarial data: random signs,
+    equal in every channel so that the sum's errors all point one way, under a one-tap filter.
+    """
+    roundings = 2.3 + 0.23 * (min(channels, CHANNEL_BLOCK) + channels / CHANNEL_BLOCK)
+    return _TOLERANCES[dtype.itemsize] / (float(np.finfo(dtype).eps) / 2 * roundings)
+
+
 def ratio_bits(ratio: float, dtype: np.dtype) -> int:
-    """A difference of magnitudes that implies a ratio of at most `ratio`."""
-    whole = math.floor(math.log2(ratio))
-    # Between powers of two the bits grow linearly, and fastest in ratio just above one.
-    return int((whole + ratio / 2**whole - 1) * 2 ** np.finfo(dtype).nmant)
+    """The difference of magnitudes for a ratio that is a power of two."""
+    return int(math.log2(ratio)) << int(np.finfo(dtype).nmant)
+
+
+def is_moderate(magnitude: Int, dtype: np.dtype, share: float) -> Bool:
+    """Whether it is zero, or its exponent is in the middle `share` of the range.
+
+    Factors whose shares add up to under 0.8 neither overflow nor lose bits in a transform.
+    """
+    info = np.finfo(dtype)
+    one, room = (info.maxexp - 1) << info.nmant, int(share * info.maxexp) << info.nmant
+    return magnitude.equals(0) | ((magnitude > one - room) & (magnitude < one + room))
 
 
 class Extremes(NamedTuple):
@@ -38,55 +65,59 @@ class Extremes(NamedTuple):
 
     @classmethod
     def over(
-        cls, k: Function, magnitudes: Pointer, counts: Sequence[Int], steps: Sequence[Index],
-        *, skip_zeros: bool = False,
+        cls, k: Function, lows: Pointer, highs: Pointer, counts: Sequence[Int],
+        steps: Sequence[Index], *, skip_zeros: bool = False,
     ) -> Extremes:  # fmt: skip
+        """The lowest in one map of magnitudes and the highest in another, over the same box."""
         found = [k.int(_LARGEST), k.int(0)]
         with k.loops(counts, carry=found) as index:
-            magnitude = magnitudes[dot(steps, index)]
-            low = magnitude.equals(0).select(found[0], magnitude) if skip_zeros else magnitude
-            found[:] = found[0].min(low), found[1].max(magnitude)
+            offset = dot(steps, index)
+            low = lows[offset]
+            low = low.equals(0).select(found[0], low) if skip_zeros else low
+            found[:] = found[0].min(low), found[1].max(highs[offset])
         return cls(*found)
 
-    def are_moderate(self, dtype: np.dtype, share: float) -> Bool:
-        """Whether all is zero, or the highest exponent is in the middle `share` of the range.
-
-        Factors whose shares add up to under 0.8 neither overflow nor lose bits in a transform.
-        """
-        info = np.finfo(dtype)
-        one, room = (info.maxexp - 1) << info.nmant, int(share * info.maxexp) << info.nmant
-        return self.highest.equals(0) | ((self.highest > one - room) & (self.highest < one + room))
-
-    def are_close(self, ratio_bits: Index) -> Bool:
-        return self.highest - self.lowest <= ratio_bits
+    def are_safe(self, dtype: np.dtype, ratio_bits: Index, share: float) -> Bool:
+        return (self.highest - self.lowest <= ratio_bits) & is_moderate(self.highest, dtype, share)
 
 
 @attrs.frozen(cache_hash=True)
 class PixelMagnitudes(Routine):
-    """For each pixel of a patch, the largest magnitude among its channels."""
+    """For each pixel of a patch, the largest magnitude among its channels, and their 2-norm."""
 
     dtype: np.dtype
     lanes: int
+    with_norms: bool
 
     def emit(
-        self,
-        k: Function,
-        patch: Pointer,
-        pixels: Int,
-        pitch: Int,
-        channels: Int,
-        magnitudes: Pointer,
-    ) -> None:
+        self, k: Function, patch: Pointer, pixels: Int, pitch: Int, channels: Int,
+        maxima: Pointer, norms: Pointer,
+    ) -> None:  # fmt: skip
         bits, lanes = bits_dtype(self.dtype), self.lanes
         with k.loop(pixels, step=lanes) as first:
-            rows = [
-                patch.of(self.dtype) + (first + i).min(pixels - 1) * pitch for i in range(lanes)
-            ]
-            largest = [k.zeros(lanes, bits)] * lanes
-            with k.loop(channels, step=lanes, carry=largest) as channel:
-                for i, row in enumerate(rows):
-                    largest[i] = largest[i].max((row + channel).load(lanes).magnitude())
-            (magnitudes.of(bits) + first).store(reduce_each(largest, Vec.max))
+            largest: list[Vec] = []
+            squares: list[Vec] = []
+            for few in range(0, lanes, 4):  # four pixels at a time fit the registers
+                last = min(few + 4, lanes)
+                rows = [
+                    patch.of(self.dtype) + (first + i).min(pixels - 1) * pitch
+                    for i in range(few, last)
+                ]
+                found = [k.zeros(lanes, bits), k.zeros(lanes, self.dtype)] * len(rows)
+                with k.loop(channels, step=lanes, carry=found) as channel:
+                    for i, row in enumerate(rows):
+                        cells = (row + channel).load(lanes)
+                        found[2 * i] = found[2 * i].max(cells.magnitude())
+                        if self.with_norms:
+                            found[2 * i + 1] = cells.fma(cells, found[2 * i + 1])
+                largest += found[::2]
+                squares += found[1::2]
+            maximum = reduce_each(largest, Vec.max)
+            (maxima.of(bits) + first).store(maximum)
+            if self.with_norms:
+                # The squares of tiny values vanish, but their norm must not pass for zero.
+                norm = reduce_each(squares, Vec.__add__).sqrt().magnitude().max(maximum)
+                (norms.of(bits) + first).store(norm)
 
 
 def widen_to_windows(

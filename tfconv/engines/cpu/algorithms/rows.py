@@ -136,9 +136,6 @@ class _Rows(Algorithm):
         gather, x_bytes = self.x_cycles(self.spreads, counts, groups * c.inputs, planar=True)
         scatter, y_bytes = self.y_cycles(counts, groups * c.outputs, planar=True)
         compute = groups * self._compute_cycles(self.pieces, self.tiles, counts)
-        # A channels-last array is fetched in whole cache lines, however few channels are used.
-        if c.x_channel_step == 1 and groups < c.groups:
-            gather += (x_bytes + y_bytes) * 8 / (groups * c.inputs * c.compute.itemsize)
         return Cost.of(self.machine, gather + compute + scatter, x_bytes + y_bytes)
 
     def lay_out(self) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from tfconv.engines.cpu.algorithms import toom_cook
 from tfconv.engines.cpu.algorithms.base import Algorithm
+from tfconv.engines.cpu.algorithms.guard import tolerated_gain
 from tfconv.engines.cpu.algorithms.toom_cook import Scheme
 from tfconv.engines.cpu.codegen import Function, Index, Int, Pointer
 from tfconv.engines.cpu.correlation import Correlation, Span
@@ -20,12 +21,11 @@ from tfconv.engines.cpu.patch import Box, Patch, Spread, round_up
 from tfconv.engines.cpu.routines.product import product_for
 from tfconv.engines.cpu.routines.transform import Transform, linear_program
 
-# The promised bound, in units of rounding, over the most by which adversarial data was seen to
-# exceed a scheme's worst gain. What the gain leaves of it is the ratio that the guard allows.
-_BUDGETS = {4: 720.0, 8: 3900.0}
-_LEAST_RATIO = 1.75
-# In float32 this keeps the relative error on normal random data under 5e-6.
-_MOST_TYPICAL_GAIN = {4: 18.0, 8: 80.0}
+# Trained filters and real activations make the guard's test this many times stricter than random
+# weights on flat data do. A tiling without this margin would send too many tiles the direct way.
+_HEADROOM = 2.2
+# In float32 this keeps the relative error on normal random data under 4e-6.
+_MOST_TYPICAL_GAIN = {4: 22.0, 8: 90.0}
 _MOST_POINTS = 512
 _MOST_PATCH_BYTES = 4 << 20
 _CANDIDATES = 4
@@ -40,9 +40,9 @@ class Tiling(NamedTuple):
     def points(self) -> int:
         return math.prod([scheme.products for scheme in self.schemes])
 
-    def ratio(self, dtype: np.dtype) -> float:
-        """How much larger than its faintest window a tile may be."""
-        return _BUDGETS[dtype.itemsize] / math.prod([s.worst_gain for s in self.schemes])
+    @property
+    def dense_gain(self) -> float:
+        return math.prod([scheme.dense_gain for scheme in self.schemes])
 
     def transform(
         self, name: str, dtype: np.dtype, lanes: int, *, transposed: bool = False
@@ -65,8 +65,9 @@ def transform_cycles(tiling: Tiling, name: str, *, transposed: bool = False) -> 
         lines, shape[axis] = math.prod(shape) // shape[axis], len(matrix)
         if matrix != ((1,),):
             operations = linear_program(matrix).operations
-            cycles += lines * (operations / 3 + (len(matrix) + len(matrix[0])) / 2 + 1)
-    return cycles
+            cycles += lines * (operations / 2.5 + 0.7 * (len(matrix) + len(matrix[0])) + 1)
+    # Each point lies in a line of its own, and many points overflow the level-1 cache.
+    return cycles + tiling.points * (0.6 if tiling.points <= 100 else 1.2)
 
 
 def _tiles(count: int, axis: Span, scheme: Scheme) -> int:
@@ -98,13 +99,14 @@ def promising(correlation: Correlation) -> Iterator[Tiling]:
         # Reading a transformed filter costs as much as using it for a few tiles.
         return (count + 3) * points
 
-    options = sorted(_accurate(shape, c.compute), key=arithmetic)
+    most_gain = tolerated_gain(c.compute, c.inputs) / _HEADROOM
+    options = sorted(_accurate(shape, c.compute, most_gain), key=arithmetic)
     yield from (tiling for tiling, _, _ in options[:_CANDIDATES])
 
 
 @functools.lru_cache(maxsize=256)
 def _accurate(
-    shape: tuple[tuple[int, int], ...], dtype: np.dtype
+    shape: tuple[tuple[int, int], ...], dtype: np.dtype, most_gain: float
 ) -> list[tuple[Tiling, int, tuple[int, ...]]]:
     """For each size of tile, the accurate enough tiling with the fewest points."""
     best: dict[tuple[int, ...], Tiling] = {}
@@ -115,7 +117,7 @@ def _accurate(
             tiling
             for tiling in grown
             if tiling.points <= _MOST_POINTS
-            and tiling.ratio(dtype) >= _LEAST_RATIO
+            and tiling.dense_gain <= most_gain
             and math.prod([s.typical_gain for s in tiling.schemes])
             <= _MOST_TYPICAL_GAIN[dtype.itemsize]
         ]

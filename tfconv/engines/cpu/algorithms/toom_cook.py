@@ -76,19 +76,20 @@ class Scheme:
         return a, g, b
 
     def matrix(self, name: str, *, transposed: bool = False) -> Matrix:
-        """One of "A", "G" and "B"."""
-        matrix = self._matrices["AGB".index(name)]
+        """One of "A", "G", "B" and "E", which takes squared weights to squared errors."""
+        a, g, b = self._matrices
+        matrix = {"A": a, "G": g, "B": b, "E": (a * np.abs(b).sum(axis=1)) ** 2}[name]
         return tuple(map(tuple, (matrix.T if transposed else matrix).tolist()))
 
     @functools.cached_property
-    def worst_gain(self) -> float:
-        """How far rounding is magnified, for the worst input of magnitude 1, tap and output."""
-        a, g, b = self._matrices
-        return float(np.sqrt((a * np.abs(b).sum(axis=1)) ** 2 @ g**2).max())
+    def dense_gain(self) -> float:
+        """How far the guard expects rounding to be magnified, for random weights."""
+        squared = np.array(self.matrix("E")) @ (self._matrices[1] ** 2).sum(axis=1)
+        return float(np.sqrt(squared.max())) / self.taps
 
     @functools.cached_property
     def typical_gain(self) -> float:
-        """The same for normal random data, on average."""
+        """How far rounding is magnified on normal random data, on average."""
         a, g, b = self._matrices
         return float(np.sqrt(np.mean(a**2 * (b**2).sum(axis=1) @ (g**2).mean(axis=1))))
 

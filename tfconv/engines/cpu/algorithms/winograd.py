@@ -5,7 +5,6 @@ Tiles that the guard refuses are computed directly, from the same patch.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Generic, NamedTuple
@@ -17,112 +16,27 @@ from tfconv.engines.cpu.algorithms import guard
 from tfconv.engines.cpu.algorithms.base import Forward
 from tfconv.engines.cpu.algorithms.guard import Extremes, PixelMagnitudes
 from tfconv.engines.cpu.algorithms.tiling import Pairs, Tiled, Tiling, each_tile, transform_cycles
+from tfconv.engines.cpu.algorithms.winograd_filter import Parts, Transformed, Verdict
 from tfconv.engines.cpu.blocking import Cost
-from tfconv.engines.cpu.codegen import Bool, Function, Index, Int, N, Pointer, Routine
+from tfconv.engines.cpu.codegen import Function, Index, Int, N, Pointer, Routine
 from tfconv.engines.cpu.codegen.function import dot
 from tfconv.engines.cpu.codegen.values import bits_dtype
 from tfconv.engines.cpu.correlation import Correlation, dense_steps
 from tfconv.engines.cpu.job import Arena, Operand, Stage, Table
 from tfconv.engines.cpu.machine import Machine
-from tfconv.engines.cpu.packing import Filter, Panels
+from tfconv.engines.cpu.packing import Filter
 from tfconv.engines.cpu.patch import Box, Layout, Transfer, grid, outer_sum, round_up, skewed
 from tfconv.engines.cpu.routines.product import Factors, Product
 from tfconv.engines.cpu.routines.transform import Place, Transform
 from tfconv.engines.cpu.summation import BLOCK
 
-_CHANNEL_BLOCK = 64  # rounding in the sum over channels is magnified too, so its blocks are short
-_DATA_RANGE, _WEIGHT_RANGE = 0.47, 0.31  # of the exponents: 2**±60 and 2**±40 in float32
-_IMMODERATE, _NON_NEGATIVE = 1, 2  # what some column of a panel is
-
-
-class _Filter(NamedTuple, Generic[N]):
-    """The parts of the packed buffer, with offsets in cells. Each part has all the groups."""
-
-    panels: N
-    panel_size: N
-    inputs: N
-    floors_at: N  # per column: 0 if it has no negative weight, or else minus infinity
-    traits_at: N  # per panel
-    transformed_at: N  # [point][group][panel][input][column]
-    point_step: N
-
-
-@attrs.frozen(cache_hash=True)
-class _Transformed(Panels):
-    """The direct panels, then what the guard needs to know of them, then their transform."""
-
-    tiling: Tiling
-    lanes: int
-
-    @property
-    def parts(self) -> _Filter[int]:
-        w, direct = self.filter, round_up(super().size, 16)
-        columns = w.groups * self.panels * self.width
-        traits_at = direct + round_up(columns, 16)
-        return _Filter(
-            self.panels, self.panel_size, w.inputs, direct, traits_at,
-            traits_at + round_up(w.groups * self.panels, 16), skewed(columns * w.inputs, w.compute),
-        )  # fmt: skip
-
-    @property
-    def size(self) -> int:
-        return self.parts.transformed_at + self.tiling.points * self.parts.point_step
-
-    def pack(self, source: Operand, packed: Operand) -> list[Stage]:
-        transform = _transform_stage(self)._replace(operands=(packed,))
-        return [*Panels(self.filter, self.width).pack(source, packed), transform]
-
-
-@functools.lru_cache(maxsize=256)
-def _transform_stage(packing: _Transformed) -> Stage:
-    w, tiling = packing.filter, packing.tiling
-    routine = _TransformFilter(tiling.transform("G", w.compute, packing.lanes), packing.width)
-    cycles = w.groups * w.inputs * w.outputs / packing.lanes * transform_cycles(tiling, "G")
-    return Stage(routine, Table.of(packing.parts), (), w.groups * packing.panels, cycles)
-
-
-@attrs.frozen(cache_hash=True)
-class _TransformFilter(Routine):
-    transform: Transform
-    width: int
-
-    def emit(
-        self, k: Function, parameters: Pointer, panel: Int, _: Pointer, packed: Pointer
-    ) -> None:
-        f, dtype, width = k.read(_Filter, parameters), self.transform.dtype, self.width
-        packed, bits = packed.of(dtype), bits_dtype(dtype)
-        weights, tap_size = packed + panel * f.panel_size, f.inputs * width
-
-        found = [k.zeros(width, dtype), k.zeros(width, bits)]
-        with k.loop(f.panel_size, step=width, carry=found) as row:
-            cells = (weights + row).load(width)
-            found[:] = found[0].min(cells), found[1].max(cells.magnitude())
-        floors = packed + (f.floors_at + panel * width)
-        floors.store(
-            (found[0] < 0).select(k.vector([-math.inf] * width, dtype), k.zeros(width, dtype))
-        )
-        largest = k.local(width, bits)
-        largest.store(found[1])
-        traits = [k.int(0)]
-        with k.loop(width, carry=traits) as column:
-            immoderate = ~Extremes(largest[column], largest[column]).are_moderate(
-                dtype, _WEIGHT_RANGE
-            )
-            non_negative = floors.of(bits)[column].equals(0) & (largest[column] > 0)
-            traits[0] |= immoderate.to_int() * _IMMODERATE + non_negative.to_int() * _NON_NEGATIVE
-        packed.of(bits)[f.traits_at + panel] = traits[0]
-
-        source = Place(weights, dense_steps(self.transform.source_shape, tap_size))
-        transformed = packed + (f.transformed_at + panel * tap_size)
-        target = Place(transformed, dense_steps(self.transform.target_shape, f.point_step))
-        self.transform.call(k, source, target, k.table([0, 0]), 1, tap_size)
+_RANGE = 0.47  # of the exponents: 2**±60 in float32
 
 
 class _Parameters(NamedTuple, Generic[N]):
     filter: N
     outputs: N
     dilations: N
-    ratio: N
     in_place: N
     pixels: N
     terms: N  # for direct sums
@@ -133,7 +47,8 @@ class _Parameters(NamedTuple, Generic[N]):
     slot_step: N
     patch_at: N
     results_at: N
-    magnitudes_at: N
+    maxima_at: N
+    norms_at: N
     slots_at: N
     loads_at: N
     stores_at: N
@@ -141,7 +56,7 @@ class _Parameters(NamedTuple, Generic[N]):
 
 
 class Winograd(Tiled, Forward):
-    spill = 0.012
+    spill = 0.006
 
     def __init__(
         self, correlation: Correlation, machine: Machine, tiling: Tiling, *, constant_filter: bool
@@ -169,7 +84,7 @@ class Winograd(Tiled, Forward):
         inward, x_bytes = self.x_cost(counts, c.inputs)
         scatter, y_bytes = self.y_cycles(counts, outputs, planar=False)
         outward = tiles * -(-outputs // self.y_lanes) * transform_cycles(self.tiling, "A")
-        products = points * self.product.cycles(tiles, c.inputs, outputs)
+        products = points * self.product.cycles(tiles, c.inputs, outputs, guard.CHANNEL_BLOCK)
         stream = points * c.inputs * outputs * itemsize / self._bytes_per_cycle
         cycles = inward + max(products, stream) + 0.25 * min(products, stream) + outward + scatter
         slot_bytes = points * tiles * max(c.inputs, outputs) * itemsize
@@ -178,8 +93,8 @@ class Winograd(Tiled, Forward):
     def lay_out(self) -> None:
         c, (*counts, _, outputs), tiling = self.correlation, self.box, self.tiling
         itemsize, tiles = c.compute.itemsize, self.count_tiles(counts)
-        self.packing = packing = _Transformed(
-            Filter.of(c), self.product.width, tiling, self.y_lanes
+        self.packing = packing = Transformed(
+            Filter.of(c), self.product.width, 1, tiling, self.y_lanes
         )
         self.patch, self.results = patch, results = self.patches(counts, c.inputs, outputs)
         tile_pitch = max(patch.pixel_pitch, results.pixel_pitch)
@@ -191,7 +106,6 @@ class Winograd(Tiled, Forward):
                 filter=Table.of(packing.parts),
                 outputs=c.outputs,
                 dilations=Table.of(axis.dilation for axis in c.axes),
-                ratio=guard.ratio_bits(tiling.ratio(c.compute), c.compute),
                 in_place=in_place,
                 pixels=patch.pixels,
                 terms=Table.of_array(outer_sum([patch.tap_offsets(), np.arange(c.inputs)])),
@@ -202,7 +116,8 @@ class Winograd(Tiled, Forward):
                 slot_step=slot_step,
                 patch_at=scratch.take(patch.size, itemsize),
                 results_at=scratch.take(results.size, itemsize),
-                magnitudes_at=scratch.take(patch.pixels + guard.SLACK, itemsize),
+                maxima_at=scratch.take(patch.pixels + guard.SLACK, itemsize),
+                norms_at=scratch.take(patch.pixels + guard.SLACK, itemsize),
                 slots_at=scratch.take((tiling.points + 1) * slot_step, itemsize),
                 loads_at=scratch.take(2 * tiles),
                 stores_at=scratch.take(2 * tiles),
@@ -212,7 +127,7 @@ class Winograd(Tiled, Forward):
         self.routine = _WinogradTask(
             tiling,
             Transfer.gather(c),
-            PixelMagnitudes(c.compute, self.x_lanes),
+            PixelMagnitudes(c.compute, self.x_lanes, with_norms=True),
             tiling.transform("B", c.compute, self.x_lanes),
             self.product,
             tiling.transform("A", c.compute, self.y_lanes),
@@ -260,7 +175,7 @@ class _Work:
         self.group, self.outputs = group, outputs
         self.dtype, rank = task.inward.dtype, task.gather.rank
         self.p = p = k.read(_Parameters, tables[0].pointer())
-        self.f = k.read(_Filter, p.filter.pointer())
+        self.f = k.read(Parts, p.filter.pointer())
         self.x_layout, self.y_layout = Layout(k, tables[2], rank), Layout(k, tables[3], rank)
         self.dilations = [p.dilations.pointer()[axis] for axis in range(rank)]
         self.packed, self.patch = packed.of(self.dtype), scratch.at_byte(p.patch_at, self.dtype)
@@ -285,11 +200,11 @@ class _Work:
             [in_place.select(*pair) for pair in steps],
         )
 
-        traits = self._traits()
-        loads, stores, refused = self._sort_tiles(results, (traits & _IMMODERATE).equals(0))
+        verdict = Verdict.of_group(k, self.packed, self.f, self.group)
+        loads, stores, refused = self._sort_tiles(results, verdict.ratio)
         with k.when(loads.count > 0):
             self._transform_and_multiply(loads, stores, results)
-        with k.when((traits & _NON_NEGATIVE) > 0):
+        with k.when(verdict.has_floors > 0):
             self._clamp(loads, stores, results)
         with k.when(refused.count > 0):
             factors = Factors(
@@ -303,37 +218,28 @@ class _Work:
                 k, self.y_layout, box, y, results.start, self.first_channel, self.outputs
             )
 
-    def _traits(self) -> Int:
-        """Of all the group's panels, so that how they are shared among tasks changes no bit."""
-        k, f = self.k, self.f
-        traits = [k.int(0)]
-        with k.loop(f.panels, carry=traits) as panel:
-            traits[0] |= self.packed.of(bits_dtype(self.dtype))[
-                f.traits_at + self.group * f.panels + panel
-            ]
-        return traits[0]
-
     def _dilated(self, steps: Sequence[Index]) -> list[Int]:
         return [dilation * step for dilation, step in zip(self.dilations, steps, strict=True)]
 
-    def _sort_tiles(self, results: Place, filter_is_safe: Bool) -> tuple[Pairs, Pairs, Pairs]:
+    def _sort_tiles(self, results: Place, ratio: Int) -> tuple[Pairs, Pairs, Pairs]:
         """Where each safe tile is loaded from and stored to, and the pixels of the others."""
         k, p, schemes = self.k, self.p, self.task.tiling.schemes
         pixel_pitch, paces = self.x_layout.pitches[-1], self.x_layout.paces
-        windows = self.scratch.at_byte(p.magnitudes_at, bits_dtype(self.dtype))
-        k.call(self.task.magnitudes, self.patch, p.pixels, pixel_pitch, self.f.inputs, windows)
+        bits = bits_dtype(self.dtype)
+        maxima, norms = maps = [self.scratch.at_byte(at, bits) for at in (p.maxima_at, p.norms_at)]
+        k.call(self.task.magnitudes, self.patch, p.pixels, pixel_pitch, self.f.inputs, *maps)
         tap_steps = self._dilated([pitch // pixel_pitch for pitch in self.x_layout.pitches])
-        guard.widen_to_windows(k, windows, p.pixels, [s.taps for s in schemes], tap_steps)
+        for magnitudes in maps:
+            guard.widen_to_windows(k, magnitudes, p.pixels, [s.taps for s in schemes], tap_steps)
         window_steps = [pace // pixel_pitch for pace in paces]
 
         loads, stores, refused = (
             Pairs(k, self.scratch.at_byte(at)) for at in (p.loads_at, p.stores_at, p.refused_at)
         )
         with each_tile(k, self.box, [s.tile for s in schemes], self.dilations) as tile:
-            first = windows + dot(tile.corner, window_steps)
-            extremes = Extremes.over(k, first, tile.counts, self._dilated(window_steps))
-            safe = extremes.are_moderate(self.dtype, _DATA_RANGE) & extremes.are_close(p.ratio)
-            safe &= filter_is_safe
+            first, steps = dot(tile.corner, window_steps), self._dilated(window_steps)
+            extremes = Extremes.over(k, maxima + first, norms + first, tile.counts, steps)
+            safe = extremes.are_safe(self.dtype, ratio, _RANGE)
             source, target = dot(tile.corner, paces), dot(tile.corner, results.steps)
             with k.when(safe):
                 slot = loads.count * p.tile_pitch
@@ -364,7 +270,7 @@ class _Work:
             factors = Factors(
                 slot + p.slot_step, p.tile_rows.pointer(), loads.count, p.channel_terms.pointer(),
                 f.inputs, transformed + point * f.point_step, task.product.width, slot,
-                accumulate=0, block=_CHANNEL_BLOCK,
+                accumulate=0, block=guard.CHANNEL_BLOCK,
             )  # fmt: skip
             task.product.call(k, factors, self.outputs, panel_size)
 

@@ -59,19 +59,21 @@ def applies(correlation: Correlation) -> bool:
 
 
 class _Parameters(NamedTuple, Generic[N]):
+    groups: N
     inputs: N
     outputs: N
     dilations: N
-    # A part is [plane][group][input][column]: a plane for each point, then one for each tap.
-    columns: N
+    chunk: N  # the inputs in a block
     plane_size: N
+    block_size: N
+    chunks: N
+    panels: N
     point_rows: N
     tap_rows: N
     tile_terms: N
     x_pixels: N
     dy_pixels: N
-    x_slot_step: N
-    dy_slot_step: N
+    slot_step: N
     x_at: N
     dy_at: N
     x_magnitudes_at: N
@@ -81,26 +83,31 @@ class _Parameters(NamedTuple, Generic[N]):
     x_loads_at: N
     dy_loads_at: N
     refused_at: N
+    totals_at: N
 
 
 class WinogradGradient(Tiled, FilterGradient):
-    spill = 0.02
+    """Sums are kept in blocks, one for each group, chunk of inputs and panel of outputs.
+
+    A block is [plane][input][column], with a plane for each point and then one for each tap, which
+    takes the tiles that the guard refuses.
+    """
+
+    spill = 0.006
 
     def __init__(self, correlation: Correlation, machine: Machine, tiling: Tiling) -> None:
         super().__init__(correlation, machine, tiling)
         c = correlation
         self.extents = (*c.positions, c.groups, c.inputs, c.outputs)
         self.granules = (*self.tile_spans, 1, 16, self.product.width)
-        self.columns = round_up(c.outputs, self.y_lanes)
-        self.plane_size = skewed(c.groups * c.inputs * self.columns, c.compute)
-        self.part_size = (tiling.points + c.taps) * self.plane_size
+        self.planes = tiling.points + c.taps
 
     @property
     def cycles(self) -> float:
-        inverse = (
-            self.plane_size / self.y_lanes * transform_cycles(self.tiling, "G", transposed=True)
-        )
-        return super().cycles + inverse + self.part_size * self.correlation.compute.itemsize / 4
+        c = self.correlation
+        vectors = c.groups * c.inputs * -(-c.outputs // self.y_lanes)
+        inverse = transform_cycles(self.tiling, "G", transposed=True) + 3 * self.planes
+        return super().cycles + vectors * inverse
 
     def cost(self, box: Sequence[int]) -> Cost:
         c, (*counts, groups, inputs, outputs) = self.correlation, box
@@ -110,49 +117,55 @@ class WinogradGradient(Tiled, FilterGradient):
         vectors = -(-outputs // self.y_lanes)
         dy_cycles = gather + math.prod(counts) * (0.7 * vectors + 5)
         dy_cycles += tiles * (vectors * transform_cycles(self.tiling, "A", transposed=True) + 100)
-        products = points * self.product.cycles(inputs, tiles, outputs)
-        products += points * inputs * outputs * itemsize / 24
-        slot_bytes = points * tiles * (inputs + outputs) * itemsize
-        cycles = groups * (x_cycles + dy_cycles + products)
-        return Cost.of(self.machine, cycles, x_bytes + dy_bytes + slot_bytes)
+        products = points * self.product.cycles(inputs, tiles, outputs, _TILE_BLOCK)
+        slot_bytes, total_bytes = (
+            points * itemsize * n for n in (tiles * (inputs + outputs), inputs * outputs)
+        )
+        cycles = groups * (x_cycles + dy_cycles + products + total_bytes / 16)
+        return Cost.of(self.machine, cycles, x_bytes + dy_bytes + slot_bytes + total_bytes)
 
     def lay_out(self) -> None:
-        c, (*counts, _, inputs, outputs) = self.correlation, self.box
+        c, (*counts, _, inputs, outputs), width = self.correlation, self.box, self.product.width
         itemsize, tiles, points = c.compute.itemsize, self.count_tiles(counts), self.tiling.points
         self.x, self.dy = x, dy = self.patches(counts, inputs, outputs)
-        x_slot_step, dy_slot_step = (
-            skewed(round_up(tiles * patch.pixel_pitch, 16), c.compute) for patch in (x, dy)
-        )
-        channel = np.arange(inputs)
-        tap_planes = (points + np.arange(c.taps)) * self.plane_size
-        tap_rows = [
-            outer_sum([channel, x.tap_offsets()]),
-            outer_sum([channel * self.columns, tap_planes]),
-        ]
+        # A point's slots of x and of dy lie together, to be prefetched as one stream.
+        x_slot = round_up(tiles * x.pixel_pitch, 16)
+        slot_step = skewed(x_slot + round_up(tiles * dy.pixel_pitch, 16), c.compute)
+        plane_size = skewed(round_up(inputs * width, 16), c.compute)
+        self.block_size = self.planes * plane_size
+        chunks, panels = -(-c.inputs // inputs), -(-c.outputs // width)
+        self.blocks = c.groups * chunks * panels
+        channel, tap_planes = np.arange(inputs), (points + np.arange(c.taps)) * plane_size
+        tap_rows = outer_sum([channel, x.tap_offsets()]), outer_sum([channel * width, tap_planes])
         self.scratch = scratch = Arena()
+        slots_at = scratch.take(points * slot_step, itemsize)
         self.parameters = Table.of(
             _Parameters(
+                groups=c.groups,
                 inputs=c.inputs,
                 outputs=c.outputs,
                 dilations=Table.of(axis.dilation for axis in c.axes),
-                columns=self.columns,
-                plane_size=self.plane_size,
-                point_rows=Table.of_array(np.outer(channel, [1, self.columns])),
+                chunk=inputs,
+                plane_size=plane_size,
+                block_size=self.block_size,
+                chunks=chunks,
+                panels=panels,
+                point_rows=Table.of_array(np.outer(channel, [1, width])),
                 tap_rows=Table.of_array(np.stack(tap_rows, axis=1)),
                 tile_terms=Table.of_array(np.arange(tiles) * x.pixel_pitch),
                 x_pixels=x.pixels,
                 dy_pixels=dy.pixels,
-                x_slot_step=x_slot_step,
-                dy_slot_step=dy_slot_step,
+                slot_step=slot_step,
                 x_at=scratch.take(x.size, itemsize),
                 dy_at=scratch.take(dy.size, itemsize),
                 x_magnitudes_at=scratch.take(x.pixels + guard.SLACK, itemsize),
                 dy_magnitudes_at=scratch.take(dy.pixels + guard.SLACK, itemsize),
-                x_slots_at=scratch.take(points * x_slot_step, itemsize),
-                dy_slots_at=scratch.take(points * dy_slot_step, itemsize),
+                x_slots_at=slots_at,
+                dy_slots_at=slots_at + x_slot * itemsize,
                 x_loads_at=scratch.take(2 * tiles),
                 dy_loads_at=scratch.take(2 * tiles),
                 refused_at=scratch.take(2 * dy.pixels),
+                totals_at=scratch.take(-(-outputs // width) * self.block_size, itemsize),
             )
         )
 
@@ -160,40 +173,36 @@ class WinogradGradient(Tiled, FilterGradient):
         self, exact: Correlation, x: Operand, dy: Operand, dw: Operand, workspace: Operand
     ) -> Stages:
         c, tiling, compute = self.correlation, self.tiling, self.correlation.compute
-        split = partials.Split.of(self, exact, self.part_size, compute)
-        # The tolerance is ten times the direct one, which allows for more blocks.
-        totals = totals_for(split.boxes_per_part // 4, compute)
+        part_size = self.blocks * self.block_size
+        split = partials.Split.of(self, exact, part_size, compute)
+        additions = split.boxes_per_part * -(-self.count_tiles(self.box) // _TILE_BLOCK)
+        totals = totals_for(additions, compute)
+        inverse = tiling.transform("G", compute, self.y_lanes, transposed=True)
+        finish = _Finish(inverse, Copy(compute, c.dtype), self.product.width)
+        alone = split.parts == 1 and totals == compute
         task = _GradientTask(
             tiling,
             Transfer.gather(c),
-            PixelMagnitudes(compute, self.x_lanes),
-            PixelMagnitudes(compute, self.y_lanes),
+            PixelMagnitudes(compute, self.x_lanes, with_norms=False),
+            PixelMagnitudes(compute, self.y_lanes, with_norms=False),
             tiling.transform("B", compute, self.x_lanes),
             tiling.transform("A", compute, self.y_lanes, transposed=True),
             product_for(self.machine, compute, totals, c.outputs),
+            finish if alone else None,
         )
         tables = Table.of([self.parameters, split.table, self.x.of_x(exact), self.dy.of_y(exact)])
-        stages = [
-            Stage(task, tables, (x, dy, workspace), split.tasks, self.work, self.scratch.size)
-        ]
+        stage = Stage(task, tables, (x, dy, dw), split.tasks, self.work, self.scratch.size)
+        if alone:
+            return Stages([stage], 0)
 
-        arena = Arena()
-        arena.take(split.parts * self.part_size, totals.itemsize)
-        total = workspace._replace(
-            byte=0 if totals == compute else arena.take(self.part_size, compute.itemsize)
-        )
-        if split.parts > 1 or totals != compute:
-            stages.append(
-                partials.add_parts(split.parts, self.part_size, workspace, totals, total, compute)
-            )
-        finish = _Finish(
-            tiling.transform("G", compute, self.y_lanes, transposed=True), Copy(compute, c.dtype)
-        )
-        rows = c.groups * c.inputs
-        sizes = Table.of(_Sizes(c.groups, c.inputs, c.outputs, self.columns, self.plane_size))
-        scratch_bytes = round_up(c.taps * self.columns * compute.itemsize, 64)
-        stages.append(Stage(finish, sizes, (total, dw), rows, self.part_size / 2, scratch_bytes))
-        return Stages(stages, arena.size)
+        size = split.parts * part_size * totals.itemsize
+        total = workspace._replace(byte=0 if totals == compute else size)
+        stages = [
+            stage._replace(operands=(x, dy, workspace)),
+            partials.add_parts(split.parts, part_size, workspace, totals, total, compute),
+            Stage(_FinishTask(finish), self.parameters, (total, dw), self.blocks, part_size / 2),
+        ]
+        return Stages(stages, max(size, total.byte + part_size * compute.itemsize))
 
 
 @attrs.frozen(cache_hash=True)
@@ -205,45 +214,50 @@ class _GradientTask(Routine):
     x_transform: Transform
     dy_transform: Transform
     product: Product
+    # A task that has all the boxes keeps its blocks in its scratch, and finishes them while warm.
+    finish: _Finish | None
 
     def emit(
         self, k: Function, tables: Pointer, task: Int, scratch: Pointer,
-        x: Pointer, dy: Pointer, parts: Pointer,
+        x: Pointer, dy: Pointer, result: Pointer,
     ) -> None:  # fmt: skip
         share = partials.Share(k, tables[1], task, channel_axes=3)
         (first_group, first_input, first_output), (groups, inputs, outputs) = share.channels
+        work, dtype = _Work(k, self, tables, scratch, inputs, outputs), self.product.whole.totals
+        p, width = work.p, self.product.width
         with k.loop(first_group + groups, start=first_group) as group:
-            work = _Work(k, self, tables, scratch, inputs, outputs)
-            p = work.p
+            first_block = (
+                group * p.chunks + first_input // p.chunk
+            ) * p.panels + first_output // width
+            totals = share.part_of(result.of(dtype)) + first_block * p.block_size
+            if self.finish:
+                totals = scratch.at_byte(p.totals_at, dtype)
+            work.clear_planes(totals, self.tiling.points, work.taps)
             x_channel, dy_channel = group * p.inputs + first_input, group * p.outputs + first_output
-            totals = share.part_of(parts.of(self.product.whole.totals))
-            totals += x_channel * p.columns + first_output
-            work.clear_taps(totals)
             with share.boxes(self.gather.rank) as (box, earlier):
                 self.gather.call(k, work.x_layout, box, x, work.x, x_channel, inputs)
                 self.gather.call(k, work.dy_layout, box, dy, work.dy, dy_channel, outputs)
                 work.add_box(box, totals, earlier)
+            if self.finish:
+                with k.loop(outputs.ceil_div(width)) as panel:
+                    k.call(
+                        self.finish,
+                        tables[0],
+                        first_block + panel,
+                        totals + panel * p.block_size,
+                        result,
+                    )
 
 
 class _Work:
     """In a kernel: one group's share of a task."""
 
     def __init__(
-        self,
-        k: Function,
-        task: _GradientTask,
-        tables: Pointer,
-        scratch: Pointer,
-        inputs: Int,
-        outputs: Int,
-    ) -> None:
-        self.k, self.task, self.scratch, self.inputs, self.outputs = (
-            k,
-            task,
-            scratch,
-            inputs,
-            outputs,
-        )
+        self, k: Function, task: _GradientTask, tables: Pointer, scratch: Pointer,
+        inputs: Int, outputs: Int,
+    ) -> None:  # fmt: skip
+        self.k, self.task, self.scratch = k, task, scratch
+        self.inputs, self.outputs = inputs, outputs
         self.dtype, rank = task.x_transform.dtype, task.gather.rank
         self.p = p = k.read(_Parameters, tables[0].pointer())
         self.x_layout, self.dy_layout = Layout(k, tables[2], rank), Layout(k, tables[3], rank)
@@ -254,47 +268,34 @@ class _Work:
     def _dilated(self, steps: Sequence[Int]) -> list[Int]:
         return [dilation * step for dilation, step in zip(self.dilations, steps, strict=True)]
 
-    def _clear_planes(self, totals: Pointer, first: int, count: int) -> None:
-        k, p, lanes = self.k, self.p, self.task.dy_transform.lanes
-        with k.loops([count, self.inputs]) as (plane, row):
-            cells = totals + ((first + plane) * p.plane_size + row * p.columns)
-            clear(k, cells, self.outputs.ceil_div(lanes) * lanes)
-
-    def clear_taps(self, totals: Pointer) -> None:
-        self._clear_planes(totals, self.task.tiling.points, self.taps)
+    def clear_planes(self, totals: Pointer, first: int, count: int) -> None:
+        k, p = self.k, self.p
+        with k.loop(self.outputs.ceil_div(self.task.product.width)) as panel:
+            clear(k, totals + (panel * p.block_size + first * p.plane_size), count * p.plane_size)
 
     def add_box(self, box: Box, totals: Pointer, earlier: Int) -> None:
         k, task, p = self.k, self.task, self.p
         x_loads, dy_loads, refused = self._sort_tiles(box)
-        x_slots, dy_slots = (
-            self.scratch.at_byte(at, self.dtype) for at in (p.x_slots_at, p.dy_slots_at)
-        )
-        for transform, patch, layout, slots, step, loads, channels in (
-            (task.x_transform, self.x, self.x_layout, x_slots, p.x_slot_step, x_loads, self.inputs),
-            (
-                task.dy_transform,
-                self.dy,
-                self.dy_layout,
-                dy_slots,
-                p.dy_slot_step,
-                dy_loads,
-                self.outputs,
-            ),
-        ):
-            source = Place(patch, self._dilated(layout.pitches))
-            target = Place(slots, dense_steps(transform.target_shape, step))
-            transform.call(k, source, target, loads.table, loads.count, channels)
+        x_slots = self.scratch.at_byte(p.x_slots_at, self.dtype)
+        dy_slots = self.scratch.at_byte(p.dy_slots_at, self.dtype)
+        steps = dense_steps(task.x_transform.target_shape, p.slot_step)
+        x = Place(self.x, self._dilated(self.x_layout.pitches))
+        dy = Place(self.dy, self._dilated(self.dy_layout.pitches))
+        tiles = x_loads.count
+        task.x_transform.call(k, x, Place(x_slots, steps), x_loads.table, tiles, self.inputs)
+        task.dy_transform.call(k, dy, Place(dy_slots, steps), dy_loads.table, tiles, self.outputs)
 
         dy_pitch, width = self.dy_layout.pitches[-1], task.product.width
-        with k.when(earlier.equals(0) & x_loads.count.equals(0)):
-            self._clear_planes(totals, 0, task.tiling.points)
+        with k.when(earlier.equals(0) & tiles.equals(0)):
+            self.clear_planes(totals, 0, task.tiling.points)
         with k.loop(task.tiling.points) as point:
+            slot = point * p.slot_step
             factors = Factors(
-                x_slots + point * p.x_slot_step, p.point_rows.pointer(), self.inputs,
-                p.tile_terms.pointer(), x_loads.count, dy_slots + point * p.dy_slot_step, dy_pitch,
-                totals + point * p.plane_size, accumulate=earlier, block=_TILE_BLOCK,
+                x_slots + slot, p.point_rows.pointer(), self.inputs, p.tile_terms.pointer(), tiles,
+                dy_slots + slot, dy_pitch, totals + point * p.plane_size, accumulate=earlier,
+                block=_TILE_BLOCK, ahead=(x_slots + slot + p.slot_step).address(),
             )  # fmt: skip
-            task.product.call(k, factors, self.outputs, width)
+            task.product.call(k, factors, self.outputs, width, p.block_size)
 
         # The refused pixels of dy are lined up in the slots, which are free again.
         with k.when(refused.count > 0):
@@ -310,7 +311,7 @@ class _Work:
                 self.x, p.tap_rows.pointer(), self.inputs * self.taps, refused.table, count,
                 dy_slots, dy_pitch, totals, accumulate=1, block=BLOCK,
             )  # fmt: skip
-            task.product.call(k, factors, self.outputs, width)
+            task.product.call(k, factors, self.outputs, width, p.block_size)
 
     def _sort_tiles(self, box: Box) -> tuple[Pairs, Pairs, Pairs]:
         """Where each safe tile of x and of dy is loaded from, and the pixels of the others."""
@@ -319,8 +320,8 @@ class _Work:
         x_map, dy_map = (
             self.scratch.at_byte(at, bits) for at in (p.x_magnitudes_at, p.dy_magnitudes_at)
         )
-        k.call(task.x_magnitudes, self.x, p.x_pixels, x_pitch, self.inputs, x_map)
-        k.call(task.dy_magnitudes, self.dy, p.dy_pixels, dy_pitch, self.outputs, dy_map)
+        k.call(task.x_magnitudes, self.x, p.x_pixels, x_pitch, self.inputs, x_map, x_map)
+        k.call(task.dy_magnitudes, self.dy, p.dy_pixels, dy_pitch, self.outputs, dy_map, dy_map)
         x_steps = [pitch // x_pitch for pitch in self.x_layout.pitches]
         dy_steps = [pitch // dy_pitch for pitch in self.dy_layout.pitches]
 
@@ -330,10 +331,10 @@ class _Work:
         x_paces, dy_paces = self.x_layout.paces, self.dy_layout.pitches
         with each_tile(k, box, [s.tile for s in task.tiling.schemes], self.dilations) as tile:
             first, counts = self._real_pixels(box, tile)
-            of_x = Extremes.over(k, x_map + dot(first, x_steps), counts, self._dilated(x_steps))
-            first_dy = dy_map + dot(tile.corner, dy_steps)
+            xs, dys = x_map + dot(first, x_steps), dy_map + dot(tile.corner, dy_steps)
+            of_x = Extremes.over(k, xs, xs, counts, self._dilated(x_steps))
             of_dy = Extremes.over(
-                k, first_dy, tile.counts, self._dilated(dy_steps), skip_zeros=True
+                k, dys, dys, tile.counts, self._dilated(dy_steps), skip_zeros=True
             )
             safe = self._is_safe(of_x, _X_RATIO) & self._is_safe(of_dy, _DY_RATIO)
             x_at, dy_at = dot(tile.corner, x_paces), dot(tile.corner, dy_paces)
@@ -348,8 +349,7 @@ class _Work:
         return x_loads, dy_loads, refused
 
     def _is_safe(self, extremes: Extremes, ratio: float) -> Bool:
-        close = extremes.are_close(guard.ratio_bits(ratio, self.dtype))
-        return close & extremes.are_moderate(self.dtype, _RANGE)
+        return extremes.are_safe(self.dtype, guard.ratio_bits(ratio, self.dtype), _RANGE)
 
     def _real_pixels(self, box: Box, tile: Tile) -> tuple[list[Int], list[Int]]:
         """The first cell and the counts of the part of a tile of x that is not padding."""
@@ -371,38 +371,50 @@ class _Work:
         return first, counts
 
 
-class _Sizes(NamedTuple, Generic[N]):
-    groups: N
-    inputs: N
-    outputs: N
-    columns: N
-    plane_size: N
-
-
 @attrs.frozen(cache_hash=True)
 class _Finish(Routine):
-    """For one input of one group: the points transformed to taps, plus what was summed directly."""
+    """Writes one block into dw: its points transformed to taps, plus what was summed directly."""
 
     transform: Transform
     copy: Copy
+    width: int
 
     def emit(
-        self, k: Function, sizes: Pointer, row: Int, scratch: Pointer, total: Pointer, dw: Pointer
+        self, k: Function, parameters: Pointer, index: Int, block: Pointer, dw: Pointer
     ) -> None:
-        s, lanes = k.read(_Sizes, sizes), self.transform.lanes
+        p, width, dtype = k.read(_Parameters, parameters), self.width, self.copy.source
         points, taps = self.transform.source_shape, self.transform.target_shape
-        planes, sums = total.of(self.copy.source) + row * s.columns, scratch.of(self.copy.source)
-        source = Place(planes, dense_steps(points, s.plane_size))
-        target = Place(sums, dense_steps(taps, s.columns))
-        self.transform.call(k, source, target, k.table([0, 0]), 1, s.columns)
-        with k.loop(math.prod(taps)) as tap, k.loop(s.columns, step=lanes) as column:
-            direct = planes + ((math.prod(points) + tap) * s.plane_size + column)
-            cells = sums + (tap * s.columns + column)
-            cells.store(cells.load(lanes) + direct.load(lanes))
+        rest, panel = divmod(index, p.panels)
+        group, chunk = divmod(rest, p.chunks)
+        inputs = (p.inputs - chunk * p.chunk).min(p.chunk)
+        columns, row = (p.outputs - panel * width).min(width), p.groups * p.outputs
+        dw = dw.of(self.copy.target) + (chunk * p.chunk * row + group * p.outputs + panel * width)
+        sums = k.local(math.prod(taps) * width, dtype)
+        with k.loop(inputs) as channel:
+            planes = block.of(dtype) + channel * width
+            places = (
+                Place(planes, dense_steps(points, p.plane_size)),
+                Place(sums, dense_steps(taps, width)),
+            )
+            self.transform.call(k, *places, k.table([0, 0]), 1, columns)
+            with k.loop(math.prod(taps)) as tap:
+                direct, cells = (
+                    planes + (math.prod(points) + tap) * p.plane_size,
+                    sums + tap * width,
+                )
+                cells.store(cells.load(width) + direct.load(width))
+            steps = math.prod(taps), width, p.inputs * row, columns, 1, 1
+            k.call(self.copy, sums, dw + channel * row, *steps)
 
-        group, channel = divmod(row, s.inputs)
-        width = s.groups * s.outputs
-        cells = dw.of(self.copy.target) + (channel * width + group * s.outputs)
-        k.call(
-            self.copy, sums, cells, math.prod(taps), s.columns, s.inputs * width, s.outputs, 1, 1
+
+@attrs.frozen(cache_hash=True)
+class _FinishTask(Routine):
+    finish: _Finish
+
+    def emit(
+        self, k: Function, parameters: Pointer, index: Int, _: Pointer, blocks: Pointer, dw: Pointer
+    ) -> None:
+        block = (
+            blocks.of(self.finish.copy.source) + index * k.read(_Parameters, parameters).block_size
         )
+        k.call(self.finish, parameters, index, block, dw)

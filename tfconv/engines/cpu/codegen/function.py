@@ -61,7 +61,7 @@ class Function(Emitter):
 
     def __init__(self, routine: Routine, machine: Machine) -> None:
         parameters = list(inspect.signature(routine.emit).parameters.values())[1:]
-        types = [ADDRESS if p.annotation == "Pointer" else I64 for p in parameters]
+        types = [ADDRESS if p.annotation in (Pointer, "Pointer") else I64 for p in parameters]
         self.module = ir.Module(context=ir.Context())
         self.module.triple = machine.triple
         self._function = ir.Function(self.module, ir.FunctionType(I64, types), self.SYMBOL)

@@ -218,6 +218,9 @@ class Vec(Value):
     def __mul__(self, other: Vec | float) -> Vec:
         return self._apply("mul", other)
 
+    def __truediv__(self, other: Vec | float) -> Vec:
+        return self._apply("div", other)
+
     def __and__(self, other: Vec | int) -> Vec:
         return self._apply("and_", other)
 
@@ -238,6 +241,9 @@ class Vec(Value):
     def fma(self, factor: Vec | float, addend: Vec) -> Vec:
         """self * factor + addend, rounded once where the CPU can."""
         return self._intrinsic("fmuladd", factor, addend)
+
+    def sqrt(self) -> Vec:
+        return self._intrinsic("sqrt")
 
     def max(self, other: Vec) -> Vec:
         """The larger of each pair, or this vector's lane where either is NaN."""

@@ -36,36 +36,45 @@ class Factors(NamedTuple):
     c: Pointer
     accumulate: Index  # 0 overwrites c
     block: Index  # how many terms are summed in registers before they are added to c
+    ahead: Index = 0  # an address to prefetch from on the way, or 0 for the next block of b
 
 
 @attrs.frozen(cache_hash=True)
 class Panel(Routine):
-    """The product for one panel of `columns` columns of b, which are padded to whole vectors."""
+    """The product for one panel of `columns` columns of b. It returns how far it has prefetched.
+
+    Vectors run along the columns, padded in b, and cells of `a` are broadcast. Too few columns would
+    leave most lanes idle, so with `dots` they run along the terms instead: each entry of `terms`
+    stands for a vector of them, and b holds a vector for each column.
+    """
 
     dtype: np.dtype
     totals: np.dtype
     lanes: int
     columns: int
     height: int
+    dots: bool = False
 
     @property
     def vectors(self) -> int:
-        return -(-self.columns // self.lanes)
+        return self.columns if self.dots else -(-self.columns // self.lanes)
 
     @property
     def short_height(self) -> int:
         """The tile for the last rows: the least that still hides the latency of an FMA."""
         return min(max(-(-8 // self.vectors), self.height // 2), self.height * 2 // 3)
 
-    def cycles(self, rows: int, terms: int) -> float:
-        per_term = max(self.vectors, 1.25) / 2
-        leftover = rows % self.height
-        return (rows + (leftover > 0) * 1.5) * (terms * per_term + self.vectors + 1)
+    def cycles(self, rows: int, terms: int, block: int) -> float:
+        per_term = max(self.vectors, 1.3) / 2
+        per_block = 2.5 + self.vectors * (4 if self.dots else 0.8)
+        wasted = 1.5 if rows % self.height else 0
+        return 40 + (rows + wasted) * (terms * per_term + -(-terms // block) * per_block)
 
     def emit(
         self, k: Function, a: Pointer, rows: Pointer, row_count: Int, terms: Pointer,
         term_count: Int, b: Pointer, b_step: Int, c: Pointer, accumulate: Int, block: Int,
-    ) -> None:  # fmt: skip
+        ahead: Int,
+    ) -> Int:  # fmt: skip
         a, b, c = a.of(self.dtype), b.of(self.dtype), c.of(self.totals)
         # Short tiles take the rows that tall ones leave, and a tall one's too if that fits.
         short, leftover = self.short_height, row_count % self.height
@@ -74,64 +83,64 @@ class Panel(Routine):
         tall_rows = (leftover > short).select(row_count, tall_rows)
 
         # A block of b stays in the level-1 cache while all the rows pass by.
-        with k.loop(term_count, step=block) as first:
+        stream = [ahead]
+        with k.loop(term_count, step=block, carry=stream) as first:
             count = (term_count - first).min(block)
             part = Factors(
                 a, rows, row_count, terms + first, count, b + first * b_step, b_step, c,
                 accumulate + first, block,
             )  # fmt: skip
-            ahead = [part.b + count * b_step]
-            with k.loop(tall_rows, step=self.height, carry=ahead) as row:
-                self._tile(k, part, row, self.height, ahead)
+            stream[0] = ahead.equals(0).select((part.b + count * b_step).address(), stream[0])
+            with k.loop(tall_rows, step=self.height, carry=stream) as row:
+                self._tile(k, part, row, self.height, stream)
             with k.loop(row_count, start=tall_rows, step=short) as row:
-                self._tile(k, part, row, short, None)
+                self._tile(k, part, row, short, [])
+        return ahead.equals(0).select(ahead, stream[0])
 
-    def _tile(
-        self, k: Function, part: Factors, row: Int, height: int, ahead: list[Pointer] | None
-    ) -> None:
+    def _tile(self, k: Function, part: Factors, row: Int, height: int, stream: list[Int]) -> None:
         """One tile of rows. A tile that overhangs repeats the last row."""
-        lanes, vectors = self.lanes, self.vectors
+        lanes, vectors, size = self.lanes, self.vectors, height * self.vectors
         entries = [part.rows + 2 * (row + i).min(part.row_count - 1) for i in range(height)]
         sources = [part.a + entry[0] for entry in entries]
         for entry in entries:
             for column in range(0, self.columns, CACHE_LINE // self.totals.itemsize):
                 (part.c + entry[1] + column).prefetch()
-
-        tile = [k.zeros(lanes, self.dtype)] * (height * vectors)
-        state: Carry = [*tile, part.b, part.terms, *(ahead or [])]
+        state: Carry = [*[k.zeros(lanes, self.dtype)] * size, part.b, part.terms, *stream]
 
         def multiply(unroll: int) -> None:
-            *tile, b, terms = state[: height * vectors + 2]
+            *tile, b, terms = state[: size + 2]
             for term in range(unroll):
                 weights = [(b + vector * lanes).load(lanes) for vector in range(vectors)]
                 offset = terms[term]
                 for i, source in enumerate(sources):
-                    cell = (source + offset).broadcast(lanes)
+                    cell = (Pointer.load if self.dots else Pointer.broadcast)(
+                        source + offset, lanes
+                    )
                     for slot, weight in enumerate(weights, i * vectors):
                         tile[slot] = cell.fma(weight, tile[slot])
                 b += part.b_step
-            state[: height * vectors + 2] = *tile, b, terms + unroll
+            state[: size + 2] = *tile, b, terms + unroll
 
         remaining = k.int(part.term_count)
-        if ahead:
+        if stream:
             trips, remaining = divmod(remaining, _UNROLL)
             with k.loop(trips, carry=state):
                 multiply(_UNROLL)
-                # Four tiles between them fetch the next block of b.
+                # At this pace, four tiles between them fetch as much as a block of b holds.
                 for _ in range(0, vectors * lanes * self.dtype.itemsize, CACHE_LINE):
-                    state[-1].prefetch()
-                    state[-1] += CACHE_LINE // self.dtype.itemsize
-            ahead[0] = state.pop()
+                    state[-1].pointer().prefetch()
+                    state[-1] += CACHE_LINE
+            stream[0] = state.pop()
         with k.loop(remaining, carry=state):
             multiply(1)
-        self._finish(k, part, entries, state[: height * vectors])
+        self._finish(k, part, entries, state[:size])
 
     def _finish(self, k: Function, part: Factors, entries: list[Pointer], tile: list[Vec]) -> None:
-        starts = range(0, self.columns, self.lanes)
+        starts = range(0, self.columns, 1 if self.dots else self.lanes)
         targets = [row + start for row in (part.c + e[1] for e in entries) for start in starts]
         widths = [min(self.lanes, self.columns - start) for start in starts] * len(entries)
         sums = [
-            (vector if width == self.lanes else vector.shuffle(range(width))).astype(self.totals)
+            (vector.sum() if self.dots else vector.shuffle(range(width))).astype(self.totals)
             for vector, width in zip(tile, widths, strict=True)
         ]
         # Every load comes before any store, so that a repeated row is added once.
@@ -149,21 +158,32 @@ class Product(NamedTuple):
 
     @property
     def width(self) -> int:
-        """The columns in a whole panel, with their padding."""
+        """The cells in a row of a whole panel of b."""
         return self.whole.vectors * self.whole.lanes
 
-    def cycles(self, rows: int, terms: int, columns: int) -> float:
+    def cycles(self, rows: int, terms: int, columns: int, block: int) -> float:
         panels, leftover = divmod(columns, self.whole.columns)
-        cycles = panels * (self.whole.cycles(rows, terms) + 30)
-        return cycles + (self.rest.cycles(rows, terms) + 30 if leftover and self.rest else 0)
+        cycles = panels * self.whole.cycles(rows, terms, block)
+        return cycles + (self.rest.cycles(rows, terms, block) if leftover and self.rest else 0)
 
-    def call(self, k: Function, factors: Factors, columns: Int, panel_step: Index) -> None:
+    def call(
+        self,
+        k: Function,
+        factors: Factors,
+        columns: Int,
+        b_step: Index,
+        c_step: Index | None = None,
+    ) -> None:
+        """The steps are those between panels. By default they lie side by side in c."""
+        ahead = [k.int(factors.ahead)]
+
         def panel(routine: Panel, index: Int) -> None:
-            b, c = factors.b + index * panel_step, factors.c + index * self.width
-            k.call(routine, *factors._replace(b=b, c=c))
+            b = factors.b + index * b_step
+            c = factors.c + index * (self.whole.columns if c_step is None else c_step)
+            ahead[0] = k.call(routine, *factors._replace(b=b, c=c, ahead=ahead[0]))
 
         panels, leftover = divmod(columns, self.whole.columns)
-        with k.loop(panels) as index:
+        with k.loop(panels, carry=ahead) as index:
             panel(self.whole, index)
         if self.rest:
             with k.when(leftover > 0):
@@ -173,15 +193,28 @@ class Product(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def product_for(machine: Machine, dtype: np.dtype, totals: np.dtype, columns: int) -> Product:
     lanes = machine.lanes(dtype, columns)
-
-    def panel(columns: int) -> Panel:
-        vectors = -(-columns // lanes)
-        # Beside the tile, one row of b and one broadcast cell of a are live.
-        height = min((machine.registers - vectors - 1) // vectors, _MOST_ROWS)
-        return Panel(dtype, totals, lanes, columns, height)
-
     # A panel of one vector is bound by its loads, so avoid leaving one over where that is free.
     needed, widest = -(-columns // lanes), machine.registers // 8
     vectors = 3 if needed % widest == 1 and needed % 3 != 1 else widest
-    width = min(vectors * lanes, columns)
+    return _product(machine, Panel(dtype, totals, lanes, vectors * lanes, 0), columns)
+
+
+@functools.lru_cache(maxsize=256)
+def dots_for(
+    machine: Machine, dtype: np.dtype, totals: np.dtype, columns: int, lanes: int
+) -> Product:
+    panels = -(-columns // (machine.registers // 8 + 1))
+    return _product(
+        machine, Panel(dtype, totals, lanes, -(-columns // panels), 0, dots=True), columns
+    )
+
+
+def _product(machine: Machine, widest: Panel, columns: int) -> Product:
+    def panel(columns: int) -> Panel:
+        vectors = attrs.evolve(widest, columns=columns).vectors
+        # Beside the tile, one row of b and one cell of a are live.
+        height = min((machine.registers - vectors - 1) // vectors, _MOST_ROWS)
+        return attrs.evolve(widest, columns=columns, height=height)
+
+    width = min(widest.columns, columns)
     return Product(panel(width), panel(columns % width) if columns % width else None)

@@ -1,0 +1,171 @@
+"""Preparing a filter for Winograd's algorithm: its transform, and what the guard must know."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Generic, NamedTuple
+
+import attrs
+
+from tfconv.engines.cpu.algorithms.guard import is_moderate, tolerated_gain
+from tfconv.engines.cpu.algorithms.tiling import Tiling, transform_cycles
+from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine, Vec
+from tfconv.engines.cpu.codegen.values import bits_dtype
+from tfconv.engines.cpu.correlation import dense_steps
+from tfconv.engines.cpu.job import Operand, Stage, Table
+from tfconv.engines.cpu.packing import Panels
+from tfconv.engines.cpu.patch import round_up, skewed
+from tfconv.engines.cpu.routines.transform import Place, Transform
+
+_RANGE = 0.31  # of the exponents: 2**±40 in float32
+_INPUTS_AT_ONCE = 8  # so that their transform is still in the level-1 cache when it is measured
+
+
+class Parts(NamedTuple, Generic[N]):
+    """The parts of the packed buffer, with offsets in cells. Each part has all the groups."""
+
+    panels: N
+    panel_size: N
+    inputs: N
+    budget: N  # the bits of `tolerated_gain`
+    floors_at: N  # per column: 0 if it has no negative weight, or else minus infinity
+    verdicts_at: N  # per panel: a Verdict
+    transformed_at: N  # [point][group][panel][input][column]
+    point_step: N
+
+
+class Verdict(NamedTuple):
+    """In a kernel: what some panels' weights mean for the guard."""
+
+    # How far a tile's largest norm may exceed its faintest window, as a difference of magnitudes.
+    ratio: Int
+    has_floors: Int
+
+    @classmethod
+    def of_group(cls, k: Function, packed: Pointer, parts: Parts[Int], group: Int) -> Verdict:
+        """Over all its panels, so that how they are shared among tasks changes no bit."""
+        verdicts = packed.of(bits_dtype(packed.dtype)) + parts.verdicts_at
+        found = list(k.read(cls, verdicts, group * parts.panels))
+        with k.loop(parts.panels, carry=found) as panel:
+            ratio, has_floors = k.read(cls, verdicts, group * parts.panels + panel)
+            found[:] = found[0].min(ratio), found[1] | has_floors
+        return cls(*found)
+
+
+@attrs.frozen(cache_hash=True)
+class Transformed(Panels):
+    """The direct panels, for the tiles that the guard refuses, and then the other parts."""
+
+    tiling: Tiling
+    lanes: int
+
+    @property
+    def parts(self) -> Parts[int]:
+        w, floors_at = self.filter, round_up(super().size, 16)
+        columns = w.groups * self.panels * self.width
+        verdicts_at = floors_at + round_up(columns, 16)
+        budget = w.compute.type(tolerated_gain(w.compute, w.inputs)).view(bits_dtype(w.compute))
+        return Parts(
+            panels=self.panels,
+            panel_size=self.panel_size,
+            inputs=w.inputs,
+            budget=int(budget),
+            floors_at=floors_at,
+            verdicts_at=verdicts_at,
+            transformed_at=verdicts_at + round_up(2 * w.groups * self.panels, 16),
+            point_step=skewed(round_up(columns * w.inputs, 16), w.compute),
+        )
+
+    @property
+    def size(self) -> int:
+        return self.parts.transformed_at + self.tiling.points * self.parts.point_step
+
+    def pack(self, source: Operand, packed: Operand) -> list[Stage]:
+        transform = _transform_stage(self)._replace(operands=(packed,))
+        return [*Panels(self.filter, self.width, self.depth).pack(source, packed), transform]
+
+
+@functools.lru_cache(maxsize=256)
+def _transform_stage(packing: Transformed) -> Stage:
+    w, tiling, lanes = packing.filter, packing.tiling, packing.lanes
+    transforms = (tiling.transform(name, w.compute, lanes) for name in "GE")
+    routine = _TransformPanel(next(transforms), next(transforms), packing.width)
+    cycles = w.groups * w.inputs * w.outputs / lanes * transform_cycles(tiling, "G")
+    return Stage(routine, Table.of(packing.parts), (), w.groups * packing.panels, cycles)
+
+
+@attrs.frozen(cache_hash=True)
+class _TransformPanel(Routine):
+    transform: Transform
+    to_errors: Transform
+    width: int
+
+    def emit(
+        self, k: Function, parameters: Pointer, panel: Int, _: Pointer, packed: Pointer
+    ) -> None:
+        parts, dtype, width = k.read(Parts, parameters), self.transform.dtype, self.width
+        packed, bits = packed.of(dtype), bits_dtype(dtype)
+        weights = packed + panel * parts.panel_size
+
+        found = [k.zeros(width, dtype)] * 2
+        with k.loop(parts.panel_size, step=width, carry=found) as row:
+            cells = (weights + row).load(width)
+            found[:] = found[0].min(cells), found[1] + cells.magnitude().view(dtype)
+        lowest, total = found
+        no_floor = k.vector([-math.inf] * width, dtype)
+        floors = packed + (parts.floors_at + panel * width)
+        floors.store((lowest < 0).select(no_floor, k.zeros(width, dtype)))
+
+        gain = self._transform(k, parts, weights, packed + parts.transformed_at, panel)
+        ratios, totals = k.local(width, dtype), k.local(width, bits)
+        ratios.store(parts.budget.splat(width, bits).view(dtype) * total / gain)
+        totals.store(total.magnitude())
+        one = int(dtype.type(1).view(bits))
+        verdict = [k.int(one), k.int(0)]
+        with k.loop(width, carry=verdict) as column, k.when(totals[column] > 0, carry=verdict):
+            moderate = is_moderate(totals[column], dtype, _RANGE)
+            ratio = moderate.select(ratios.of(bits)[column] - one, k.int(-one))
+            has_floor = floors.of(bits)[column].equals(0).to_int()
+            verdict[:] = verdict[0].min(ratio), verdict[1] | has_floor
+        for field, value in enumerate(verdict):
+            packed.of(bits)[parts.verdicts_at + 2 * panel + field] = value
+
+    def _transform(
+        self, k: Function, parts: Parts[Int], weights: Pointer, transformed: Pointer, panel: Int
+    ) -> Vec:
+        """Transform a panel. Returns each column's error, in roundings of a tile's largest norm."""
+        dtype, width, shape = self.transform.dtype, self.width, self.transform.target_shape
+        points, tap_size, whole = math.prod(shape), parts.inputs * width, k.table([0, 0])
+        squares = k.local(points * width, dtype)
+        with k.loop(points) as point:
+            (squares + point * width).store(k.zeros(width, dtype))
+
+        with k.loop(tap_size, step=_INPUTS_AT_ONCE * width) as first:
+            size = (tap_size - first).min(_INPUTS_AT_ONCE * width)
+            source = Place(weights + first, dense_steps(self.transform.source_shape, tap_size))
+            target = Place(
+                transformed + (panel * tap_size + first), dense_steps(shape, parts.point_step)
+            )
+            self.transform.call(k, source, target, whole, 1, size)
+            with k.loop(points) as point:
+                total, cells = (
+                    [(squares + point * width).load(width)],
+                    target.start + point * parts.point_step,
+                )
+                with k.loop(size, step=width, carry=total) as row:
+                    weight = (cells + row).load(width)
+                    total[0] = weight.fma(weight, total[0])
+                (squares + point * width).store(total[0])
+
+        outputs = self.to_errors.target_shape
+        errors = k.local(math.prod(outputs) * width, dtype)
+        places = (
+            Place(squares, dense_steps(shape, width)),
+            Place(errors, dense_steps(outputs, width)),
+        )
+        self.to_errors.call(k, *places, whole, 1, k.int(width))
+        largest = [k.zeros(width, dtype)]
+        with k.loop(math.prod(outputs), carry=largest) as output:
+            largest[0] = largest[0].max((errors + output * width).load(width))
+        return largest[0].sqrt()

@@ -205,6 +205,7 @@ def _simplified(correlation: Correlation) -> Correlation:
         outer = axes[-1] if axes else None
         if (
             outer is not None
+            and correlation.taps == 1
             and outer.is_pointwise
             and axis.is_pointwise
             and (outer.x_step, outer.y_step)

@@ -7,6 +7,7 @@ borders, layouts or half precision to think about. Results leave through a patch
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterable, Sequence
@@ -20,7 +21,7 @@ from tfconv.engines.cpu.codegen.function import dot
 from tfconv.engines.cpu.correlation import Correlation, Span
 from tfconv.engines.cpu.job import Table
 from tfconv.engines.cpu.machine import CACHE_LINE
-from tfconv.engines.cpu.routines.copy import Copy, clear
+from tfconv.engines.cpu.routines.copy import Clear, Copy
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -231,25 +232,25 @@ class Layout:
 
 @attrs.frozen(cache_hash=True)
 class Transfer(Routine):
-    """Fills a box's patch from an array if `inward`, and otherwise empties it into the array."""
+    """Fills a box's patch from an array, or empties it into one."""
 
     rank: int
-    inward: bool
     copy: Copy
+    clear: Clear | None  # None on the way out
 
     @classmethod
-    def gather(cls, correlation: Correlation) -> Transfer:
-        return cls(len(correlation.axes), True, Copy(correlation.dtype, correlation.compute))
+    def gather(cls, c: Correlation) -> Transfer:
+        return cls(len(c.axes), Copy(c.dtype, c.compute), Clear(c.compute))
 
     @classmethod
-    def scatter(cls, correlation: Correlation, totals: np.dtype) -> Transfer:
-        return cls(len(correlation.axes), False, Copy(totals, correlation.dtype))
+    def scatter(cls, c: Correlation, totals: np.dtype) -> Transfer:
+        return cls(len(c.axes), Copy(totals, c.dtype), None)
 
     def call(
         self, k: Function, layout: Layout, box: Box, array: Pointer, patch: Pointer,
         first_channel: Int, channels: Index,
     ) -> None:  # fmt: skip
-        dtype = self.copy.source if self.inward else self.copy.target
+        dtype = self.copy.source if self.clear else self.copy.target
         array = array.of(dtype) + first_channel * layout.channels.array_step
         k.call(self, layout.table, k.table(box.origins + box.counts), array, patch, channels)
 
@@ -257,49 +258,52 @@ class Transfer(Routine):
         self, k: Function, table: Int, box: Pointer, array: Pointer, patch: Pointer, channels: Int
     ) -> None:
         layout = Layout(k, table, self.rank)
-        dtypes = (self.copy.source, self.copy.target)
-        array_dtype, patch_dtype = dtypes if self.inward else dtypes[::-1]
-        cleared = layout.channels.cleared
+        origins, counts = ([box[i * self.rank + axis] for axis in range(self.rank)] for i in (0, 1))
+        if self.clear:
+            array, patch = array.of(self.copy.source), patch.of(self.copy.target)
+            self._fill(k, self.clear, layout, Box(origins, counts), array, patch, channels)
+            return
+        array = array.of(self.copy.target) + dot(origins, layout.array_steps)
+        last, across = layout.walks[-1], layout.channels
+        with k.loops(counts[:-1]) as index:
+            source = patch.of(self.copy.source) + dot(index, layout.pitches[:-1])
+            target = array + dot(index, layout.array_steps[:-1])
+            pixels = counts[-1], last.pitch, last.array_step
+            k.call(self.copy, source, target, *pixels, channels, across.pitch, across.array_step)
+
+    def _fill(
+        self, k: Function, clear: Clear, layout: Layout, box: Box, array: Pointer, patch: Pointer,
+        channels: Int,
+    ) -> None:  # fmt: skip
+        across = layout.channels
         lengths = [
-            (box[self.rank + axis].ceil_div(walk.granule) * walk.granule - 1) * walk.pace
-            + walk.reach
-            for axis, walk in enumerate(layout.walks)
+            (count.ceil_div(walk.granule) * walk.granule - 1) * walk.pace + walk.reach
+            for count, walk in zip(box.counts, layout.walks, strict=True)
         ]
-        if self.inward:
-            clear(k, patch.of(patch_dtype), cleared)
+        k.call(clear, patch, across.cleared)
+        with contextlib.ExitStack() as nest:
+            for origin, walk, length in zip(box.origins, layout.walks, lengths, strict=True):
+                band = nest.enter_context(k.loop(walk.bands))
+                start = origin * walk.stride - walk.before + band * walk.band_step
+                low, high = cells_inside(k, start, walk.step, walk.extent, length)
+                patch += band * walk.band_pitch
+                with k.when(across.cleared.equals(0) & (high - low < length)):
+                    k.call(clear, patch, low * walk.pitch)
+                    k.call(clear, patch + high * walk.pitch, (length - high) * walk.pitch)
+                is_last = walk is layout.walks[-1]
+                cell = low if is_last else nest.enter_context(k.loop(high, start=low))
+                array += (start + cell * walk.step) * walk.array_step
+                patch += cell * walk.pitch
+            pixels = high - low, walk.step * walk.array_step, walk.pitch
+            k.call(self.copy, array, patch, *pixels, channels, across.array_step, across.pitch)
 
-        def walk_axis(axis: int, array: Pointer, patch: Pointer) -> None:
-            walk, length = layout.walks[axis], lengths[axis]
-            with k.loop(walk.bands) as band:
-                start = box[axis] * walk.stride - walk.before + band * walk.band_step
-                inside = [(0 - start).max(0), (walk.extent - start).max(0)]
-                with k.when(walk.step > 1, carry=inside):
-                    inside[:] = [edge.ceil_div(walk.step) for edge in inside]
-                low, high = (edge.min(length) for edge in inside)
-                cells = patch + band * walk.band_pitch
-                if self.inward:
-                    with k.when(cleared.equals(0) & (high - low < length)):
-                        clear(k, cells, low * walk.pitch)
-                        clear(k, cells + high * walk.pitch, (length - high) * walk.pitch)
-                array_step = walk.step * walk.array_step
-                in_array = array + (start * walk.array_step + low * array_step)
-                in_patch = cells + low * walk.pitch
-                if axis + 1 < self.rank:
-                    with k.loop(high - low) as cell:
-                        walk_axis(
-                            axis + 1, in_array + cell * array_step, in_patch + cell * walk.pitch
-                        )
-                    return
-                sides = [
-                    (in_array, array_step, layout.channels.array_step),
-                    (in_patch, walk.pitch, layout.channels.pitch),
-                ]
-                pointers, pixel_steps, channel_steps = zip(
-                    *sides[:: 1 if self.inward else -1], strict=True
-                )
-                k.call(self.copy, *pointers, high - low, *pixel_steps, channels, *channel_steps)
 
-        walk_axis(0, array.of(array_dtype), patch.of(patch_dtype))
+def cells_inside(k: Function, start: Int, step: Int, extent: Int, count: Int) -> tuple[Int, Int]:
+    """The range of the i below `count` for which 0 <= start + i * step < extent."""
+    edges = [(0 - start).max(0), (extent - start).max(0)]
+    with k.when(step > 1, carry=edges):  # dividing is slow
+        edges[:] = [edge.ceil_div(step) for edge in edges]
+    return edges[0].min(count), edges[1].min(count)
 
 
 def list_offsets(

@@ -123,5 +123,5 @@ def _typical(correlation: Correlation) -> Correlation:
 
 
 def _coarse(extent: int) -> int:
-    unit = 1 << extent.bit_length() - 4 if extent > 256 else 1
+    unit = 1 << extent.bit_length() - 4 if extent > 32 else 1
     return -(-extent // unit) * unit

@@ -36,6 +36,7 @@ class Algorithm(abc.ABC):
         self.correlation = correlation
         self.machine = machine
         self.rank = len(correlation.axes)
+        self.itemsize = correlation.compute.itemsize
 
     @abc.abstractmethod
     def cost(self, box: Sequence[int]) -> Cost: ...
@@ -82,7 +83,7 @@ class Algorithm(abc.ABC):
         *, planar: bool,
     ) -> tuple[float, int]:  # fmt: skip
         """`steps` are the array's, between channels and between pixels."""
-        itemsize, pixels = self.correlation.compute.itemsize, cells[-1]
+        itemsize, pixels = self.itemsize, cells[-1]
         along, across = steps[::-1] if planar else steps
         run, runs = (pixels, channels) if planar else (channels, pixels)
         if along == 1 and (run > 1 or across == 1):

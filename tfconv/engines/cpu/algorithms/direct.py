@@ -81,7 +81,7 @@ class Direct(Forward):
         pixels = math.prod(counts)
         gather, x_bytes = self.x_cycles(_spreads(c, box), box, c.inputs, planar=self.planar)
         scatter, y_bytes = self.y_cycles(box, outputs, planar=False)
-        w_bytes = c.terms * outputs * c.compute.itemsize
+        w_bytes = c.terms * outputs * self.itemsize
         # The filter streams in from a far cache once per box.
         product = self.product.cycles(pixels, self.terms, outputs, self.block) + w_bytes / 100
         cycles = gather + max(product, w_bytes / 10) + scatter * (0.2 if self.in_place else 1)
@@ -107,7 +107,7 @@ class Direct(Forward):
                 block=self.block,
                 panel_size=packing.panel_size,
                 group_size=packing.panels * packing.panel_size,
-                patch_at=scratch.take(patch.size, c.compute.itemsize),
+                patch_at=scratch.take(patch.size, self.itemsize),
                 results_at=scratch.take(0 if self.in_place else self.results.size, totals.itemsize),
                 rows_at=scratch.take(2 * math.prod(counts)),
             )
@@ -190,7 +190,7 @@ class DirectGradient(FilterGradient):
         pixels = math.prod(counts)
         gather, x_bytes = self.x_cycles(_spreads(c, box), box, inputs, planar=_is_planar(c))
         gather_dy, dy_bytes = self.y_cycles(box, outputs, planar=False)
-        w_bytes = c.taps * inputs * outputs * c.compute.itemsize
+        w_bytes = c.taps * inputs * outputs * self.itemsize
         product = self.product.cycles(c.taps * inputs, pixels, outputs, BLOCK)
         product += math.ceil(pixels / BLOCK) * w_bytes / 30
         cycles = groups * (gather + gather_dy + product) + pixels
@@ -218,8 +218,8 @@ class DirectGradient(FilterGradient):
                 rows=Table.of_array(np.stack([in_patch, in_filter], axis=1)),
                 input_step=c.w_input_step,
                 dy_pitch=self.dy.pixel_pitch,
-                patch_at=scratch.take(self.patch.size, c.compute.itemsize),
-                dy_at=scratch.take(self.dy.size, c.compute.itemsize),
+                patch_at=scratch.take(self.patch.size, self.itemsize),
+                dy_at=scratch.take(self.dy.size, self.itemsize),
                 terms_at=scratch.take(math.prod(counts)),
             )
         )

@@ -65,7 +65,7 @@ class Extremes(NamedTuple):
 
     @classmethod
     def over(
-        cls, k: Function, lows: Pointer, highs: Pointer, counts: Sequence[Int],
+        cls, k: Function, lows: Pointer, highs: Pointer, counts: Sequence[Index],
         steps: Sequence[Index], *, skip_zeros: bool = False,
     ) -> Extremes:  # fmt: skip
         """The lowest in one map of magnitudes and the highest in another, over the same box."""
@@ -121,15 +121,19 @@ class PixelMagnitudes(Routine):
 
 
 def widen_to_windows(
-    k: Function, magnitudes: Pointer, pixels: Int, taps: Sequence[int], steps: Sequence[Int]
+    k: Function, maps: Sequence[Pointer], pixels: Int, taps: Sequence[Int], steps: Sequence[Int]
 ) -> None:
     """Replace each pixel's magnitude by the largest of the window that starts there."""
-    lanes = k.machine.lanes(magnitudes.dtype)
-    for count, step in zip(taps, steps, strict=True):
-        if count > 1:
-            pixels -= step * (count - 1)
-            with k.loop(pixels, step=lanes) as first:
-                largest = (magnitudes + first).load(lanes)
-                for tap in range(1, count):
-                    largest = largest.max((magnitudes + first + step * tap).load(lanes))
-                (magnitudes + first).store(largest)
+    lanes, axes = k.machine.lanes(maps[0].dtype), k.table([*taps, *steps])
+    left = [pixels]
+    with k.loop(len(taps), carry=left) as axis:
+        count, step = axes[axis], axes[len(taps) + axis]
+        left[0] -= step * (count - 1)
+        with k.when(count > 1), k.loop(left[0], step=lanes) as first:
+            largest = [(magnitudes + first).load(lanes) for magnitudes in maps]
+            with k.loop(first + count * step, start=first + step, step=step, carry=largest) as tap:
+                largest[:] = [
+                    v.max((m + tap).load(lanes)) for v, m in zip(largest, maps, strict=True)
+                ]
+            for vector, magnitudes in zip(largest, maps, strict=True):
+                (magnitudes + first).store(vector)

@@ -121,7 +121,7 @@ class _Rows(Algorithm):
     def _compute_cycles(self, pieces: Pieces, tiles: list[Tile], counts: Sequence[int]) -> float:
         c, units = self.correlation, [*counts[:-1], -(-counts[-1] // self.lanes)]
         line = units.pop(pieces.axis)
-        unaligned_load = 0.55 + self.lanes * c.compute.itemsize / 128
+        unaligned_load = 0.55 + self.lanes * self.itemsize / 128
         cycles = sum(
             count
             * (c.inputs * tile.cycles(pieces, unaligned_load) + 2 * tile.height * tile.outputs + 8)
@@ -163,8 +163,8 @@ class _Rows(Algorithm):
                 blocks=packing.blocks,
                 block_size=packing.block_size,
                 program=Table.of_array(np.concatenate([[len(o) for o in offsets], *offsets])),
-                x_at=scratch.take(self.x.size, c.compute.itemsize),
-                y_at=scratch.take(self.y.size, c.compute.itemsize),
+                x_at=scratch.take(self.x.size, self.itemsize),
+                y_at=scratch.take(self.y.size, self.itemsize),
                 tiles_at=scratch.take(_TILE_FIELDS * self.y.channel_pitch // self.lanes),
                 totals_at=scratch.size,
             )
@@ -190,7 +190,7 @@ class RowsGradient(_Rows, FilterGradient):
 
     def lay_out(self) -> None:
         super().lay_out()
-        self.scratch.take(self.block_size * self.lanes, self.correlation.compute.itemsize)
+        self.scratch.take(self.block_size * self.lanes, self.itemsize)
 
     def stages(
         self, exact: Correlation, x: Operand, dy: Operand, dw: Operand, workspace: Operand

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import TypeVar
 
+import attrs
 import numpy as np
 
 from tfconv.engines.cpu.algorithms import toom_cook
 from tfconv.engines.cpu.algorithms.base import Algorithm
 from tfconv.engines.cpu.algorithms.guard import tolerated_gain
 from tfconv.engines.cpu.algorithms.toom_cook import Scheme
-from tfconv.engines.cpu.codegen import Function, Index, Int, Pointer
 from tfconv.engines.cpu.correlation import Correlation, Span
 from tfconv.engines.cpu.machine import Machine
-from tfconv.engines.cpu.patch import Box, Patch, Spread, round_up
+from tfconv.engines.cpu.patch import Patch, Spread, round_up
 from tfconv.engines.cpu.routines.product import product_for
 from tfconv.engines.cpu.routines.transform import Transform, linear_program
 
@@ -28,46 +27,47 @@ _HEADROOM = 2.2
 _MOST_TYPICAL_GAIN = {4: 22.0, 8: 90.0}
 _MOST_POINTS = 512
 _MOST_PATCH_BYTES = 4 << 20
-_CANDIDATES = 4
+_CANDIDATES = 3
+T = TypeVar("T")
 
 
-class Tiling(NamedTuple):
+@attrs.frozen(slots=False, cache_hash=True)
+class Tiling:
     """A scheme for each axis."""
 
     schemes: tuple[Scheme, ...]
 
-    @property
+    @functools.cached_property
     def points(self) -> int:
-        return math.prod([scheme.products for scheme in self.schemes])
+        return math.prod(scheme.products for scheme in self.schemes)
 
-    @property
-    def dense_gain(self) -> float:
-        return math.prod([scheme.dense_gain for scheme in self.schemes])
+    @functools.cached_property
+    def cycles(self) -> dict[str, float]:
+        """Of each transform, for one tile and one vector of channels."""
+        return {name: self._cycles(name) for name in ("A", "B", "G", "A.T", "G.T")}
 
-    def transform(
-        self, name: str, dtype: np.dtype, lanes: int, *, transposed: bool = False
-    ) -> Transform:
-        matrices = tuple(scheme.matrix(name, transposed=transposed) for scheme in self.schemes)
+    def _cycles(self, name: str) -> float:
+        matrices = [s.matrix(name) for s in self.along(self.schemes)]
+        shape, cycles = [len(matrix[0]) for matrix in matrices], 8.0
+        for axis, matrix in enumerate(matrices):
+            lines, shape[axis] = math.prod(shape) // shape[axis], len(matrix)
+            moves = len(matrix) + len(matrix[0])
+            cycles += lines * (linear_program(matrix).operations / 2.5 + 0.7 * moves + 1)
+        # Each point lies in a line of its own, and many points overflow the level-1 cache.
+        return cycles + self.points * (0.6 if self.points <= 100 else 1.2)
+
+    def transform(self, name: str, dtype: np.dtype, lanes: int) -> Transform:
+        """It has the axes that have taps. `along` picks their steps from those of all."""
+        matrices = tuple(s.matrix(name) for s in self.along(self.schemes))
         return Transform(dtype, lanes, matrices)
+
+    def along(self, per_axis: Sequence[T]) -> list[T]:
+        return [item for item, s in zip(per_axis, self.schemes, strict=True) if s.taps > 1]
 
     def __str__(self) -> str:
         spatial = self.schemes[1:]
         tile, taps = ("x".join(str(getattr(s, size)) for s in spatial) for size in ("tile", "taps"))
         return f"F({tile}, {taps})"
-
-
-@functools.lru_cache(maxsize=1024)
-def transform_cycles(tiling: Tiling, name: str, *, transposed: bool = False) -> float:
-    """For one tile and one vector of channels."""
-    matrices = [scheme.matrix(name, transposed=transposed) for scheme in tiling.schemes]
-    shape, cycles = [len(matrix[0]) for matrix in matrices], 8.0
-    for axis, matrix in enumerate(matrices):
-        lines, shape[axis] = math.prod(shape) // shape[axis], len(matrix)
-        if matrix != ((1,),):
-            operations = linear_program(matrix).operations
-            cycles += lines * (operations / 2.5 + 0.7 * (len(matrix) + len(matrix[0])) + 1)
-    # Each point lies in a line of its own, and many points overflow the level-1 cache.
-    return cycles + tiling.points * (0.6 if tiling.points <= 100 else 1.2)
 
 
 def _tiles(count: int, axis: Span, scheme: Scheme) -> int:
@@ -117,7 +117,7 @@ def _accurate(
             tiling
             for tiling in grown
             if tiling.points <= _MOST_POINTS
-            and tiling.dense_gain <= most_gain
+            and math.prod([s.dense_gain for s in tiling.schemes]) <= most_gain
             and math.prod([s.typical_gain for s in tiling.schemes])
             <= _MOST_TYPICAL_GAIN[dtype.itemsize]
         ]
@@ -146,9 +146,9 @@ class Tiled(Algorithm):
         cycles, x_bytes = self.x_cycles(self.spreads, counts, inputs, planar=False)
         vectors, pixels = (
             -(-inputs // self.x_lanes),
-            x_bytes / inputs / self.correlation.compute.itemsize,
+            x_bytes / inputs / self.itemsize,
         )
-        per_tile = vectors * transform_cycles(self.tiling, "B") + 40
+        per_tile = vectors * self.tiling.cycles["B"] + 40
         return cycles + pixels * (0.7 * vectors + 5) + self.count_tiles(box) * per_tile, x_bytes
 
     def patches(self, counts: Sequence[int], inputs: int, outputs: int) -> tuple[Patch, Patch]:
@@ -164,47 +164,3 @@ class Tiled(Algorithm):
             )
         )  # fmt: skip
         return x, y
-
-
-class Tile(NamedTuple):
-    """In a kernel: a tile's first output within its box, and how many of its outputs exist."""
-
-    corner: list[Int]
-    counts: list[Int]
-
-
-@contextlib.contextmanager
-def each_tile(
-    k: Function, box: Box, sizes: Sequence[int], dilations: Sequence[Int]
-) -> Iterator[Tile]:
-    tile = Tile([], [])
-    with contextlib.ExitStack() as nest:
-        for count, size, dilation in zip(box.counts, sizes, dilations, strict=True):
-            if size == 1:
-                tile.corner.append(nest.enter_context(k.loop(count)))
-                tile.counts.append(k.int(1))
-                continue
-            group = nest.enter_context(k.loop(count, step=dilation * size))
-            corner = nest.enter_context(k.loop((group + dilation).min(count), start=group))
-            inside = [k.int(size)]
-            with k.when(corner + dilation * (size - 1) >= count, carry=inside):
-                inside[0] = (count - corner).ceil_div(dilation)
-            tile.corner.append(corner)
-            tile.counts.append(inside[0])
-        yield tile
-
-
-class Pairs:
-    """In a kernel: a growing table of pairs of offsets."""
-
-    def __init__(self, k: Function, table: Pointer) -> None:
-        self.table, self._count = table, k.table([0])
-
-    @property
-    def count(self) -> Int:
-        return self._count[0]
-
-    def append(self, first: Index, second: Index) -> None:
-        count = self.count
-        self.table[2 * count], self.table[2 * count + 1] = first, second
-        self._count[0] = count + 1

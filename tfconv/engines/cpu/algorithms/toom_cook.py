@@ -75,11 +75,12 @@ class Scheme:
             first += count
         return a, g, b
 
-    def matrix(self, name: str, *, transposed: bool = False) -> Matrix:
-        """One of "A", "G", "B" and "E", which takes squared weights to squared errors."""
+    def matrix(self, name: str) -> Matrix:
+        """By its letter, with ".T" to transpose it. "E" takes squared weights to squared errors."""
         a, g, b = self._matrices
-        matrix = {"A": a, "G": g, "B": b, "E": (a * np.abs(b).sum(axis=1)) ** 2}[name]
-        return tuple(map(tuple, (matrix.T if transposed else matrix).tolist()))
+        errors = (a * np.abs(b).sum(axis=1)) ** 2
+        matrix = {"A": a, "G": g, "B": b, "A.T": a.T, "G.T": g.T, "E": errors}[name]
+        return tuple(map(tuple, matrix.tolist()))
 
     @functools.cached_property
     def dense_gain(self) -> float:

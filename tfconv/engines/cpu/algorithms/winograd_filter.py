@@ -9,14 +9,14 @@ from typing import Generic, NamedTuple
 import attrs
 
 from tfconv.engines.cpu.algorithms.guard import is_moderate, tolerated_gain
-from tfconv.engines.cpu.algorithms.tiling import Tiling, transform_cycles
+from tfconv.engines.cpu.algorithms.tiling import Tiling
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine, Vec
 from tfconv.engines.cpu.codegen.values import bits_dtype
 from tfconv.engines.cpu.correlation import dense_steps
 from tfconv.engines.cpu.job import Operand, Stage, Table
 from tfconv.engines.cpu.packing import Panels
 from tfconv.engines.cpu.patch import round_up, skewed
-from tfconv.engines.cpu.routines.transform import Place, Transform
+from tfconv.engines.cpu.routines.transform import Place, RareTransform, Transform
 
 _RANGE = 0.31  # of the exponents: 2**±40 in float32
 _INPUTS_AT_ONCE = 8  # so that their transform is still in the level-1 cache when it is measured
@@ -89,9 +89,9 @@ class Transformed(Panels):
 @functools.lru_cache(maxsize=256)
 def _transform_stage(packing: Transformed) -> Stage:
     w, tiling, lanes = packing.filter, packing.tiling, packing.lanes
-    transforms = (tiling.transform(name, w.compute, lanes) for name in "GE")
-    routine = _TransformPanel(next(transforms), next(transforms), packing.width)
-    cycles = w.groups * w.inputs * w.outputs / lanes * transform_cycles(tiling, "G")
+    to_errors = RareTransform(w.compute, lanes, tiling.transform("E", w.compute, lanes).matrices)
+    routine = _TransformPanel(tiling.transform("G", w.compute, lanes), to_errors, packing.width)
+    cycles = w.groups * w.inputs * w.outputs / lanes * tiling.cycles["G"]
     return Stage(routine, Table.of(packing.parts), (), w.groups * packing.panels, cycles)
 
 

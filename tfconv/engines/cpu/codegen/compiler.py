@@ -72,15 +72,17 @@ def compile_routine(routine: Routine, machine: Machine) -> bytes:
     # A private context, as numba shares the global one; verified, as bad IR aborts the process.
     with _lock, llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         module.verify()
-        return bytes(target_machine(machine).emit_object(module))
+        return bytes(_target_machine(machine, optimised=routine.hot).emit_object(module))
 
 
 @functools.lru_cache(maxsize=8)
-def target_machine(machine: Machine) -> llvm.TargetMachine:
+def _target_machine(machine: Machine, *, optimised: bool) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(machine.triple)
-    return target.create_target_machine(cpu=machine.cpu, features=machine.features, opt=2)
+    return target.create_target_machine(
+        cpu=machine.cpu, features=machine.features, opt=2 * optimised
+    )
 
 
 def _link(object_code: bytes, callees: tuple[Code, ...]) -> Code:

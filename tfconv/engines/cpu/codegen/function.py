@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import attrs
 import numpy as np
@@ -42,6 +42,8 @@ class Routine:
     """
 
     emit: Callable[..., Int | None]
+    # A routine that only strings calls together compiles five times sooner if left unoptimised.
+    hot: ClassVar[bool] = True
 
     @property
     def callees(self) -> list[Routine]:
@@ -113,7 +115,12 @@ class Function(Emitter):
     def loops(self, stops: Sequence[Index], carry: Carry | None = None) -> Iterator[list[Int]]:
         """One nested loop per stop, the first outermost."""
         with contextlib.ExitStack() as nest:
-            yield [nest.enter_context(self.loop(stop, carry=carry)) for stop in stops]
+            yield [
+                self.int(0)
+                if isinstance(stop, int) and stop == 1
+                else nest.enter_context(self.loop(stop, carry=carry))
+                for stop in stops
+            ]
 
     @contextlib.contextmanager
     def when(self, condition: Bool, carry: Carry | None = None) -> Iterator[None]:

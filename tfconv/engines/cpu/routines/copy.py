@@ -130,12 +130,22 @@ def reduce_each(rows: list[Vec], combine: Callable[[Vec, Vec], Vec]) -> Vec:
     return rows[0]
 
 
+@attrs.frozen(cache_hash=True)
+class Clear(Routine):
+    """Writes zeros, of a dtype that arithmetic is done in."""
+
+    dtype: np.dtype
+
+    def emit(self, k: Function, target: Pointer, count: Int) -> None:
+        target, lanes = target.of(self.dtype), k.machine.lanes(self.dtype)
+        with k.when(count >= lanes):
+            with k.loop(count - lanes, step=lanes) as cell:
+                (target + cell).store(k.zeros(lanes, self.dtype))
+            (target + (count - lanes)).store(k.zeros(lanes, self.dtype))
+        with k.when(count < lanes), k.loop(count) as cell:
+            (target + cell).store(k.zeros(1, self.dtype))
+
+
 def clear(k: Function, target: Pointer, count: Index) -> None:
-    """Write `count` zeros of a dtype that arithmetic is done in."""
-    count, lanes = k.int(count), k.machine.lanes(target.dtype)
-    with k.when(count >= lanes):
-        with k.loop(count - lanes, step=lanes) as cell:
-            (target + cell).store(k.zeros(lanes, target.dtype))
-        (target + (count - lanes)).store(k.zeros(lanes, target.dtype))
-    with k.when(count < lanes), k.loop(count) as cell:
-        (target + cell).store(k.zeros(1, target.dtype))
+    """The same, in line."""
+    Clear(target.dtype).emit(k, target, k.int(count))

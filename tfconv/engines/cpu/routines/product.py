@@ -10,7 +10,7 @@ dilation or layout.
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -150,7 +150,17 @@ class Panel(Routine):
             target.store(total)
 
 
-class Product(NamedTuple):
+class Repeats(NamedTuple):
+    """Like products, one after another, with the steps between their operands."""
+
+    times: Index = 1
+    a_step: Index = 0
+    b_step: Index = 0
+    c_step: Index = 0
+
+
+@attrs.frozen(cache_hash=True)
+class Product(Routine):
     """The product for all columns: whole panels, then a narrower one for those left over."""
 
     whole: Panel
@@ -167,27 +177,41 @@ class Product(NamedTuple):
         return cycles + (self.rest.cycles(rows, terms, block) if leftover and self.rest else 0)
 
     def call(
+        self, k: Function, factors: Factors, columns: Int, b_step: Index, c_step: Index | None = None,
+        repeats: Repeats = Repeats(),  # noqa: B008 (it is immutable)
+    ) -> None:  # fmt: skip
+        """The steps are those between panels. By default they lie side by side in c."""
+        fields = [f.address() if isinstance(f, Pointer) else f for f in factors]
+        c_step = self.whole.columns if c_step is None else c_step
+        k.call(self, k.table(fields), k.table(repeats), columns, b_step, c_step)
+
+    def emit(
         self,
         k: Function,
-        factors: Factors,
+        factors: Pointer,
+        repeats: Pointer,
         columns: Int,
-        b_step: Index,
-        c_step: Index | None = None,
+        b_step: Int,
+        c_step: Int,
     ) -> None:
-        """The steps are those between panels. By default they lie side by side in c."""
-        ahead = [k.int(factors.ahead)]
-
-        def panel(routine: Panel, index: Int) -> None:
-            b = factors.b + index * b_step
-            c = factors.c + index * (self.whole.columns if c_step is None else c_step)
-            ahead[0] = k.call(routine, *factors._replace(b=b, c=c, ahead=ahead[0]))
-
+        first: Any = k.read(Factors, factors)
+        again, dtype = k.read(Repeats, repeats), self.whole.dtype
         panels, leftover = divmod(columns, self.whole.columns)
-        with k.loop(panels, carry=ahead) as index:
-            panel(self.whole, index)
-        if self.rest:
-            with k.when(leftover > 0):
-                panel(self.rest, panels)
+        with k.loop(again.times) as turn:
+            a = first.a.pointer(dtype) + turn * again.a_step
+            # An address to prefetch from moves along with `a`.
+            ahead = [first.ahead + (first.ahead > 0).to_int() * (a.address() - first.a)]
+
+            def panel(routine: Panel, index: Int) -> None:
+                b = first.b.pointer(dtype) + (turn * again.b_step + index * b_step)
+                c = first.c.pointer(routine.totals) + (turn * again.c_step + index * c_step)
+                ahead[0] = k.call(routine, *first._replace(a=a, b=b, c=c, ahead=ahead[0]))
+
+            with k.loop(panels, carry=ahead) as index:
+                panel(self.whole, index)
+            if self.rest:
+                with k.when(leftover > 0):
+                    panel(self.rest, panels)
 
 
 @functools.lru_cache(maxsize=256)

@@ -53,7 +53,6 @@ class Transform(Routine):
         rank = len(self.matrices)
         source_steps = [steps[axis] for axis in range(rank)]
         target_steps = [steps[rank + axis] for axis in range(rank)]
-        axes = [axis for axis, matrix in enumerate(self.matrices) if matrix != ((1,),)] or [0]
         with k.loop(count) as tile:
             ends = (
                 source.of(self.dtype) + tiles[2 * tile],
@@ -62,10 +61,10 @@ class Transform(Routine):
             with k.loop(channels, step=self.lanes) as channel:
                 shape = self.source_shape
                 current = Place(ends[0] + channel, source_steps)
-                for axis in axes:
+                for axis in range(rank):
                     shape[axis] = len(self.matrices[axis])
                     following = Place(ends[1] + channel, target_steps)
-                    if axis != axes[-1]:
+                    if axis < rank - 1:
                         between = k.local(math.prod(shape) * self.lanes, self.dtype)
                         following = Place(between, dense_steps(shape, self.lanes))
                     self._pass(k, axis, shape, current, following)
@@ -98,6 +97,11 @@ class Transform(Routine):
 
             for row, number in enumerate(program.outputs):
                 (to + target.steps[axis] * row).store(value(number))
+
+
+@attrs.frozen(cache_hash=True)
+class RareTransform(Transform):
+    hot = False
 
 
 class LinearProgram(NamedTuple):

@@ -1,0 +1,290 @@
+"""Sorting a box's tiles into those that the guard lets through and those to compute directly."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Generic, NamedTuple
+
+import attrs
+import numpy as np
+
+from tfconv.engines.cpu.algorithms import guard
+from tfconv.engines.cpu.algorithms.guard import Extremes, PixelMagnitudes
+from tfconv.engines.cpu.algorithms.toom_cook import Scheme
+from tfconv.engines.cpu.codegen import Bool, Function, Index, Int, N, Pointer, Routine
+from tfconv.engines.cpu.codegen.function import dot
+from tfconv.engines.cpu.codegen.values import bits_dtype
+from tfconv.engines.cpu.correlation import Correlation
+from tfconv.engines.cpu.job import Arena, Table
+from tfconv.engines.cpu.patch import Box, Layout, Patch, cells_inside
+
+# The share of the exponents that data may use: 2**±60 in float32, and 2**±47 for two such factors.
+_RANGE, _GRADIENT_RANGE = 0.47, 0.37
+_X_RATIO = 16
+# Real gradients vary widely from pixel to pixel. This only keeps a no-data value to its own taps.
+_DY_RATIO = 1024
+
+
+class Room(NamedTuple, Generic[N]):
+    """Where a box's patches and lists lie in the scratch, in bytes, and their sizes."""
+
+    x_at: N
+    y_at: N
+    x_pixels: N
+    y_pixels: N
+    x_pitch: N
+    first_map_at: N
+    second_map_at: N
+    # Pairs of offsets for each safe tile: between its slot and each patch, in the order of travel.
+    x_tiles_at: N
+    y_tiles_at: N
+    x_slot_pitch: N
+    y_slot_pitch: N
+    refused_at: N  # for each output of the other tiles, its offsets in x and in y
+
+
+class Axis(NamedTuple, Generic[N]):
+    tile: N
+    taps: N
+    cells: N
+    dilation: N
+    stride: N
+    x_map_step: N
+    y_map_step: N
+
+
+def make_room(
+    scratch: Arena, correlation: Correlation, schemes: Sequence[Scheme], x: Patch, y: Patch,
+    tiles: int, slot_pitches: tuple[int, int],
+) -> Table:  # fmt: skip
+    itemsize, pixels = correlation.compute.itemsize, max(x.pixels, y.pixels) + guard.SLACK
+    room = Room(
+        x_at=scratch.take(x.size, itemsize),
+        y_at=scratch.take(y.size, itemsize),
+        x_pixels=x.pixels,
+        y_pixels=y.pixels,
+        x_pitch=x.pixel_pitch,
+        first_map_at=scratch.take(pixels, itemsize),
+        second_map_at=scratch.take(pixels, itemsize),
+        x_tiles_at=scratch.take(2 * tiles),
+        y_tiles_at=scratch.take(2 * tiles),
+        x_slot_pitch=slot_pitches[0],
+        y_slot_pitch=slot_pitches[1],
+        refused_at=scratch.take(2 * y.pixels),
+    )
+    axes = [
+        Axis(
+            s.tile, s.taps, s.cells, a.dilation, a.stride, xs // x.pixel_pitch, ys // y.pixel_pitch
+        )
+        for s, a, xs, ys in zip(schemes, correlation.axes, x.pitches, y.pitches, strict=True)
+    ]
+    return Table.of(room, *axes)
+
+
+class Tiles:
+    """In a kernel: a room, with the patches and lists in it."""
+
+    def __init__(
+        self, k: Function, table: Int, scratch: Pointer, rank: int, dtype: np.dtype
+    ) -> None:
+        self.table, self.scratch = table, scratch
+        self.room: Room[Int] = k.read(Room, table.pointer())
+        first = table.pointer() + len(Room._fields)
+        self.axes: list[Axis[Int]] = [k.read(Axis, first, axis) for axis in range(rank)]
+        self.x, self.y = (scratch.at_byte(at, dtype) for at in (self.room.x_at, self.room.y_at))
+        self.x_tiles, self.y_tiles, self.refused = map(
+            scratch.at_byte, (self.room.x_tiles_at, self.room.y_tiles_at, self.room.refused_at)
+        )
+
+    def dilated(self, steps: Sequence[Index]) -> list[Int]:
+        """The steps within a tile."""
+        return [axis.dilation * step for axis, step in zip(self.axes, steps, strict=True)]
+
+
+class _Tile(NamedTuple):
+    corner: list[Int]  # its first output within the box
+    counts: list[Index]  # of its outputs that exist
+
+
+@attrs.frozen(cache_hash=True)
+class Sorter(Routine, abc.ABC):
+    """Sizes are run-time values here, so that one sorter serves all tilings."""
+
+    rank: int
+    x_magnitudes: PixelMagnitudes
+
+    def call(
+        self, k: Function, tiles: Tiles, x_layout: Layout, box: Box, y_steps: Sequence[Index],
+        inputs: Int, setting: Int,
+    ) -> tuple[Int, Int]:  # fmt: skip
+        """Returns the numbers of safe tiles and of refused outputs."""
+        place, refused = k.table([*box.origins, *box.counts, *y_steps]), k.local(1)
+        safe = k.call(
+            self, tiles.table, tiles.scratch, x_layout.table, place, inputs, setting, refused
+        )
+        return safe, refused[0]
+
+    @abc.abstractmethod
+    def _measure(
+        self, k: Function, tiles: Tiles, maps: list[Pointer], inputs: Int, setting: Int
+    ) -> None:
+        """Fill the two maps of magnitudes."""
+
+    @abc.abstractmethod
+    def _is_safe(
+        self, k: Function, tiles: Tiles, maps: list[Pointer], layout: Layout, box: Box, tile: _Tile,
+        setting: Int,
+    ) -> Bool: ...  # fmt: skip
+
+    @abc.abstractmethod
+    def _y_pair(self, in_patch: Index, slot: Int) -> tuple[Index, Index]: ...
+
+    def emit(
+        self, k: Function, table: Int, scratch: Pointer, x_table: Int, place: Pointer,
+        inputs: Int, setting: Int, refused_count: Pointer,
+    ) -> Int:  # fmt: skip
+        rank, dtype = self.rank, self.x_magnitudes.dtype
+        tiles, layout = Tiles(k, table, scratch, rank, dtype), Layout(k, x_table, rank)
+        room, x_steps = tiles.room, layout.paces
+        origins, counts, y_steps = ([place[i * rank + a] for a in range(rank)] for i in range(3))
+        box = Box(origins, counts)
+        maps = [
+            scratch.at_byte(at, bits_dtype(dtype)) for at in (room.first_map_at, room.second_map_at)
+        ]
+        self._measure(k, tiles, maps, inputs, setting)
+
+        safe_count = k.table([0])
+        refused_count[0] = 0
+        with _each_tile(k, box, tiles.axes) as tile:
+            safe = self._is_safe(k, tiles, maps, layout, box, tile, setting)
+            x_at, y_at = dot(tile.corner, x_steps), dot(tile.corner, y_steps)
+            with k.when(safe):
+                slot = safe_count[0]
+                _write(tiles.x_tiles, slot, x_at, slot * room.x_slot_pitch)
+                _write(tiles.y_tiles, slot, *self._y_pair(y_at, slot * room.y_slot_pitch))
+                safe_count[0] = slot + 1
+            with k.when(~safe), k.loops(tile.counts) as index:
+                within = dot(index, tiles.dilated(x_steps)), dot(index, tiles.dilated(y_steps))
+                _write(tiles.refused, refused_count[0], x_at + within[0], y_at + within[1])
+                refused_count[0] += 1
+        return safe_count[0]
+
+
+@attrs.frozen(cache_hash=True)
+class ForwardSorter(Sorter):
+    """Its setting is the ratio that the filter allows."""
+
+    def _measure(
+        self, k: Function, tiles: Tiles, maps: list[Pointer], inputs: Int, setting: Int
+    ) -> None:
+        pixels, pitch = tiles.room.x_pixels, tiles.room.x_pitch
+        k.call(self.x_magnitudes, tiles.x, pixels, pitch, inputs, *maps)
+        steps = tiles.dilated([axis.x_map_step for axis in tiles.axes])
+        guard.widen_to_windows(k, maps, pixels, [axis.taps for axis in tiles.axes], steps)
+
+    def _is_safe(
+        self, k: Function, tiles: Tiles, maps: list[Pointer], layout: Layout, box: Box, tile: _Tile,
+        setting: Int,
+    ) -> Bool:  # fmt: skip
+        steps = [axis.x_map_step * axis.stride for axis in tiles.axes]
+        maxima, norms = (magnitudes + dot(tile.corner, steps) for magnitudes in maps)
+        extremes = Extremes.over(k, maxima, norms, tile.counts, tiles.dilated(steps))
+        return extremes.are_safe(self.x_magnitudes.dtype, setting, _RANGE)
+
+    def _y_pair(self, in_patch: Index, slot: Int) -> tuple[Index, Index]:
+        return slot, in_patch
+
+
+@attrs.frozen(cache_hash=True)
+class GradientSorter(Sorter):
+    """Its setting is the number of channels of dy.
+
+    A pixel at the border, or one that meets only zeros of dy, belongs to some taps' sums and not to
+    others. So all of a tile's pixels must be of like size, and not just its windows.
+    """
+
+    dy_magnitudes: PixelMagnitudes
+
+    def _measure(
+        self, k: Function, tiles: Tiles, maps: list[Pointer], inputs: Int, setting: Int
+    ) -> None:
+        room = tiles.room
+        k.call(self.x_magnitudes, tiles.x, room.x_pixels, room.x_pitch, inputs, maps[0], 0)
+        k.call(self.dy_magnitudes, tiles.y, room.y_pixels, room.y_slot_pitch, setting, maps[1], 0)
+
+    def _is_safe(
+        self, k: Function, tiles: Tiles, maps: list[Pointer], layout: Layout, box: Box, tile: _Tile,
+        setting: Int,
+    ) -> Bool:  # fmt: skip
+        xs, real = maps[0], []  # the part of the tile that is not padding
+        for origin, corner, walk, axis in zip(
+            box.origins, tile.corner, layout.walks, tiles.axes, strict=True
+        ):
+            start = (origin + corner) * walk.stride - walk.before
+            low, high = cells_inside(k, start, axis.dilation, walk.extent, axis.cells)
+            xs += (corner * walk.stride + low * axis.dilation) * axis.x_map_step
+            real.append(high - low)
+        x_steps, dy_steps = [a.x_map_step for a in tiles.axes], [a.y_map_step for a in tiles.axes]
+        dys, dtype = maps[1] + dot(tile.corner, dy_steps), self.x_magnitudes.dtype
+        of_x = Extremes.over(k, xs, xs, real, tiles.dilated(x_steps))
+        of_dy = Extremes.over(k, dys, dys, tile.counts, tiles.dilated(dy_steps), skip_zeros=True)
+        x_is_safe = of_x.are_safe(dtype, guard.ratio_bits(_X_RATIO, dtype), _GRADIENT_RANGE)
+        return x_is_safe & of_dy.are_safe(
+            dtype, guard.ratio_bits(_DY_RATIO, dtype), _GRADIENT_RANGE
+        )
+
+    def _y_pair(self, in_patch: Index, slot: Int) -> tuple[Index, Index]:
+        return in_patch, slot
+
+
+def _write(pairs: Pointer, position: Int, first: Index, second: Index) -> None:
+    pairs[2 * position], pairs[2 * position + 1] = first, second
+
+
+@contextlib.contextmanager
+def _each_tile(k: Function, box: Box, axes: Sequence[Axis[Int]]) -> Iterator[_Tile]:
+    """A dilated axis interleaves the tiles of its phases. The first axis has no taps."""
+    with contextlib.ExitStack() as nest:
+        tile = _Tile([nest.enter_context(k.loop(box.counts[0]))], [1])
+        for count, axis in zip(box.counts[1:], axes[1:], strict=True):
+            group = nest.enter_context(k.loop(count, step=axis.dilation * axis.tile))
+            corner = nest.enter_context(k.loop((group + axis.dilation).min(count), start=group))
+            tile.corner.append(corner)
+            tile.counts.append(cells_inside(k, corner, axis.dilation, count, axis.tile)[1])
+        yield tile
+
+
+@attrs.frozen(cache_hash=True)
+class Clamp(Routine):
+    """Keeps rounding from turning a sum of non-negative products negative."""
+
+    rank: int
+    dtype: np.dtype
+    x_lanes: int
+    y_lanes: int
+
+    def emit(
+        self, k: Function, table: Int, scratch: Pointer, count: Int, inputs: Int,
+        y: Pointer, y_steps: Pointer, outputs: Int, floors: Pointer,
+    ) -> None:  # fmt: skip
+        tiles, y, floors = (
+            Tiles(k, table, scratch, self.rank, self.dtype),
+            y.of(self.dtype),
+            floors.of(self.dtype),
+        )
+        axes = tiles.axes[1:]
+        x_steps = [axis.dilation * axis.x_map_step * tiles.room.x_pitch for axis in axes]
+        with k.loop(count) as tile:
+            lowest = [k.zeros(self.x_lanes, self.dtype)]
+            with k.loops([axis.cells for axis in axes], carry=lowest) as index:
+                pixel = tiles.x + (tiles.x_tiles[2 * tile] + dot(index, x_steps))
+                with k.loop(inputs, step=self.x_lanes, carry=lowest) as channel:
+                    lowest[0] = lowest[0].min((pixel + channel).load(self.x_lanes))
+            with k.when(~(lowest[0] < 0).any()), k.loops([axis.tile for axis in axes]) as index:
+                steps = [y_steps[axis] for axis in range(1, self.rank)]
+                pixel = y + (tiles.y_tiles[2 * tile + 1] + dot(index, steps))
+                with k.loop(outputs, step=self.y_lanes) as channel:
+                    sums, floor = pixel + channel, (floors + channel).load(self.y_lanes)
+                    sums.store(sums.load(self.y_lanes).max(floor))

@@ -45,7 +45,7 @@ class Machine:
     @property
     def nominal_threads(self) -> int:
         """The team to plan for where the plan decides a result's bits, whatever the real one is."""
-        return min(self.cores, 4)
+        return 1 << min(self.cores, 8).bit_length() - 1
 
     def lanes(self, dtype: np.dtype, needed: int | None = None) -> int:
         """Elements per vector: a full register, or the narrowest one that holds `needed`."""

@@ -23,6 +23,8 @@ from tfconv.engines.cpu.job import Table
 from tfconv.engines.cpu.machine import CACHE_LINE
 from tfconv.engines.cpu.routines.copy import Clear, Copy
 
+_LONG_ROW = 100  # from here on, aligning a plane's rows is worth the cells that it wastes
+
 
 def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
@@ -97,16 +99,9 @@ class Patch:
     """The shape of a patch. It depends on the box, but not on the size of the array."""
 
     def __init__(
-        self,
-        spreads: Sequence[Spread],
-        box: Sequence[int],
-        channels: int,
-        dtype: np.dtype,
-        *,
-        planar: bool = False,
-        granules: Sequence[int] | None = None,
-        zero_channels: bool = False,
-    ) -> None:
+        self, spreads: Sequence[Spread], box: Sequence[int], channels: int, dtype: np.dtype, *,
+        planar: bool = False, granules: Sequence[int] | None = None, zero_channels: bool = False,
+    ) -> None:  # fmt: skip
         """`granules` round each box up to whole tiles. `zero_channels` says that the kernel reads
         channels beyond those copied in.
         """
@@ -121,6 +116,8 @@ class Patch:
             self.pitches.insert(0, size)
             self.band_pitches.insert(0, size * spread.cells(round_up(count, granule)))
             size = self.band_pitches[0] * spread.bands
+            if planar and size > _LONG_ROW and len(self.pitches) == 1:
+                size = skewed(round_up(size, 16), dtype)
         self.pixels = size // self.pixel_pitch
         self.channel_pitch = skewed(size, dtype) if planar else 1
         self.size = self.channel_pitch * channels if planar else size

@@ -13,7 +13,7 @@ from tfconv.engines.cpu.correlation import Correlation
 from tfconv.engines.cpu.job import Operand, Stage
 from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.packing import Packing
-from tfconv.engines.cpu.patch import Spread
+from tfconv.engines.cpu.patch import Spread, round_up
 
 
 class Algorithm(abc.ABC):
@@ -52,11 +52,12 @@ class Algorithm(abc.ABC):
 
     def blocked(self, threads: int) -> Self:
         plan = copy.copy(self)
-        plan.box, plan.work = choose_box(
-            self.extents, self.granules, self.cost, threads, self.spill
-        )
+        plan.box, plan.work = self._choose_box(threads)
         plan.lay_out()
         return plan
+
+    def _choose_box(self, threads: int) -> tuple[tuple[int, ...], float]:
+        return choose_box(self.extents, self.granules, self.cost, threads, self.spill)
 
     def extents_for(self, exact: Correlation) -> tuple[int, ...]:
         return exact.positions + self.extents[self.rank :]
@@ -117,6 +118,24 @@ class Stages(NamedTuple):
 
 class FilterGradient(Algorithm):
     """Computes w from x and y."""
+
+    @property
+    def part_bytes(self) -> int:
+        """About how much a sum over some of the boxes takes up."""
+        c = self.correlation
+        return c.groups * c.terms * c.outputs * self.itemsize
+
+    def _choose_box(self, threads: int) -> tuple[tuple[int, ...], float]:
+        """Threads that share the boxes need a part each. For a large filter, they share channels."""
+        box, work = super()._choose_box(threads)
+        adding = threads * self.part_bytes / 2
+        *others, channels = self.extents
+        share = round_up(-(-channels // threads), self.granules[-1])
+        if adding < 0.03 * work or share >= channels:
+            return box, work
+        narrow, each = choose_box((*others, share), self.granules, self.cost, 1, self.spill)
+        shared = each * channels / share
+        return (narrow, shared) if each * threads < work + adding else (box, work)
 
     @abc.abstractmethod
     def stages(

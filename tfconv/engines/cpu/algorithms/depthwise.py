@@ -25,7 +25,7 @@ from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine, Vec
 from tfconv.engines.cpu.codegen.function import Carry, dot
 from tfconv.engines.cpu.correlation import DOUBLE, Correlation, Span
 from tfconv.engines.cpu.job import Arena, Operand, Stage, Table
-from tfconv.engines.cpu.machine import Machine
+from tfconv.engines.cpu.machine import CACHE_LINE, Machine
 from tfconv.engines.cpu.packing import Filter, Packing, Repeat, moves
 from tfconv.engines.cpu.patch import Box, grid
 from tfconv.engines.cpu.routines import sliding
@@ -96,12 +96,17 @@ class _Depthwise(Algorithm):
         super().__init__(correlation, machine)
         c = correlation
         self.channels = c.groups * c.inputs
-        widest = min(machine.lanes(c.compute), 1 << self.channels.bit_length() - 1)
-        lanes = max(widest // c.inputs, 1) * c.inputs
         self.pieces = Pieces.along(c.axes, self.rank - 1, 1, machine.registers // 2 - 1)
-        totals = sliding.totals_for_terms(c.terms, c.compute)
+        longest, widest = max(self.pieces.counts), machine.lanes(c.compute)
         # Rows of 7, 14 and 28 are common enough to have a tile of their own.
         height = 7 if c.positions[-1] % 7 == 0 and c.positions[-1] % 8 else 8
+        if longest <= 3 and machine.vector_bytes < CACHE_LINE and self.channels >= 4 * widest:
+            widest, height = 2 * widest, 4  # short pieces leave the registers to use whole lines
+        elif longest == 1:
+            height = 4  # no cell is reused, and fewer streams collide less in the cache
+        lanes = max(min(widest, 1 << self.channels.bit_length() - 1) // c.inputs, 1) * c.inputs
+        self.registers = -(-lanes // machine.lanes(c.compute))  # in each vector
+        totals = sliding.totals_for_terms(c.terms, c.compute)
         tile = Tile(c.compute, lanes, height, 1, tuple(self.pieces.counts), totals)
         self.tiles = [tile._replace(height=h) for h in sliding.heights(height)]
         self.extents = (*c.positions, -(-self.channels // lanes))
@@ -115,7 +120,14 @@ class _Depthwise(Algorithm):
         load = 0.9 if lanes & lanes - 1 == 0 else 1.8
         heights = [tile.height for tile in self.tiles]
         row = sum(
-            count * (vectors * (c.inputs * (tile.cycles(self.pieces, load) + 4) + 2 * tile.height))
+            count
+            * (
+                vectors
+                * (
+                    c.inputs * (tile.cycles(self.pieces, load, self.registers) + 4)
+                    + 2 * tile.height
+                )
+            )
             + count * (60 + 2 * self._pointers(tile.height))
             for tile, count in zip(self.tiles, sliding.cover(width, heights), strict=True)
         )

@@ -177,6 +177,7 @@ class DirectGradient(FilterGradient):
     """The same product with its roles exchanged: taps and inputs are rows, and pixels are terms."""
 
     name = "direct"
+    spill = 0.04
 
     def __init__(self, correlation: Correlation, machine: Machine) -> None:
         super().__init__(correlation, machine)

@@ -53,7 +53,9 @@ class Split(NamedTuple):
         affordable = 0.02 * cycles / (part_bytes / 6 + 200 * chunks)
         wanted = max(min(4 * machine.cores / chunks, affordable), cycles / chunks / _TASK_CYCLES)
         if cycles > _SERIAL_CYCLES and chunks < 4 * machine.nominal_threads:
-            wanted = max(wanted, machine.nominal_threads // math.gcd(chunks, 4))
+            wanted = max(
+                wanted, machine.nominal_threads // math.gcd(chunks, machine.nominal_threads)
+            )
         allowed = max(min(int(wanted), boxes, _MOST_BYTES // part_bytes), 1)
         parts = 1 << allowed.bit_length() - 1
         table = Table.of(_Split(parts, boxes, box_grid, chunk_grid, part_size))

@@ -17,9 +17,19 @@ from tfconv.engines.cpu.codegen.function import Carry, dot
 from tfconv.engines.cpu.codegen.values import bits_dtype
 from tfconv.engines.cpu.correlation import DOUBLE, Correlation
 from tfconv.engines.cpu.job import Arena, Operand, Stage, Table
-from tfconv.engines.cpu.machine import Machine
+from tfconv.engines.cpu.machine import CACHE_LINE, Machine
 from tfconv.engines.cpu.packing import Filter, Packing, Repeat, moves
-from tfconv.engines.cpu.patch import Box, Layout, Patch, Spread, Transfer, grid, outer_sum, round_up
+from tfconv.engines.cpu.patch import (
+    Box,
+    Layout,
+    Patch,
+    Spread,
+    Transfer,
+    grid,
+    outer_sum,
+    round_up,
+    volume,
+)
 from tfconv.engines.cpu.routines import sliding
 from tfconv.engines.cpu.routines.copy import clear, reduce_each
 from tfconv.engines.cpu.routines.sliding import Pieces, Tile
@@ -138,6 +148,16 @@ class _Rows(Algorithm):
         compute = groups * self._compute_cycles(self.pieces, self.tiles, counts)
         return Cost.of(self.machine, gather + compute + scatter, x_bytes + y_bytes)
 
+    def streamed_lines(self, tile: Tile) -> int:
+        """A short filter on one plane is bound by memory, so its tiles prefetch for the copies."""
+        c = self.correlation
+        one_plane = c.groups * c.inputs * c.outputs == 1 and self.box[-2] >= min(
+            c.positions[-1], 4096
+        )
+        return (
+            tile.height * self.lanes * c.dtype.itemsize // CACHE_LINE * (one_plane and c.taps < 100)
+        )
+
     def lay_out(self) -> None:
         c, (*counts, groups), tile = self.correlation, self.box, self.tiles[0]
         packing = _Blocks(Filter.of(c), self.pieces, tile.outputs)
@@ -176,7 +196,7 @@ class Rows(_Rows, Forward):
         c = self.correlation
         boxes, tasks = grid(self.extents_for(exact), self.box)
         tables = Table.of([self.parameters, boxes, self.x.of_x(exact), self.y.of_y(exact)])
-        tiles = tuple(map(_Sweep, self.tiles))
+        tiles = tuple(_Sweep(tile, self.streamed_lines(tile)) for tile in self.tiles)
         routine = _RowsTask(
             Transfer.gather(c), self.pieces.axis, tiles, Transfer.scatter(c, c.compute)
         )
@@ -197,7 +217,10 @@ class RowsGradient(_Rows, FilterGradient):
     ) -> Stages:
         split = partials.Split.of(self, exact, self.packing.size, DOUBLE)
         tables = Table.of([self.parameters, split.table, self.x.of_x(exact), self.y.of_y(exact)])
-        tiles = tuple(_GradientSweep(tile._replace(totals=None)) for tile in self.tiles)
+        tiles = tuple(
+            _GradientSweep(tile._replace(totals=None), self.streamed_lines(tile))
+            for tile in self.tiles
+        )
         routine = _GradientTask(Transfer.gather(self.correlation), self.pieces.axis, tiles)
         stage = Stage(
             routine, tables, (x, dy, workspace), split.tasks, self.work, self.scratch.size
@@ -224,10 +247,18 @@ class _Sweeping:
         self.p = p = k.read(_Parameters, tables[0].pointer())
         self.x_layout, self.y_layout = Layout(k, tables[2], rank), Layout(k, tables[3], rank)
         self.x, self.y = (scratch.at_byte(at, tiles[0].dtype) for at in (p.x_at, p.y_at))
-        self.table = scratch.at_byte(p.tiles_at)
+        self.table, self.streams = scratch.at_byte(p.tiles_at), k.local(2)
         lanes = tiles[0].lanes
         self.x_steps = [*self.x_layout.paces[:-1], k.int(lanes)]
         self.y_steps = [*self.y_layout.pitches[:-1], k.int(lanes)]
+
+    def aim_streams(self, box: Box, x: Pointer, y: Pointer, y_boxes_ahead: int) -> None:
+        """Where the tiles prefetch from: the memory that follows a box of whole rows."""
+        size = volume(box.counts)
+        self.streams[0] = (x + dot(box.origins, self.x_layout.array_steps) + size).address()
+        self.streams[1] = (
+            y + dot(box.origins, self.y_layout.array_steps) + size * y_boxes_ahead
+        ).address()
 
     def list_tiles(self, box: Box) -> list[tuple[Pointer, Int]]:
         k, lanes, width = self.k, self.tiles[0].lanes, box.counts[-1]
@@ -256,7 +287,7 @@ class _Sweeping:
         x = self.x + group * p.inputs * self.x_layout.channels.pitch
         y = self.y + (group * p.outputs + block * self.tiles[0].outputs) * y_channel
         steps = self.x_steps[self.axis], self.y_steps[self.axis], y_channel
-        self.k.call(routine, tiles, count, p.program, x, weights, y, *steps)
+        self.k.call(routine, tiles, count, p.program, x, weights, y, *steps, self.streams)
 
 
 @attrs.frozen(cache_hash=True)
@@ -275,7 +306,8 @@ class _RowsTask(Routine):
         p = s.p
         box, ((first,), (groups,)) = Box.locate(tables[1], rank + 1, task).split(rank)
         self.gather.call(k, s.x_layout, box, x, s.x, first * p.inputs, groups * p.inputs)
-        lists = s.list_tiles(box)
+        lists, storage = s.list_tiles(box), self.gather.copy.source
+        s.aim_streams(box, x.of(storage), y.of(storage), y_boxes_ahead=0)
         with k.loops([groups, p.blocks]) as (group, block):
             weights = packed.of(s.x.dtype) + ((first + group) * p.blocks + block) * p.block_size
             for sweep, (table, count) in zip(self.sweeps, lists, strict=True):
@@ -295,6 +327,14 @@ def _cells(first: Pointer, step: Int, lanes: int) -> Callable[[int], Vec]:
     return load
 
 
+def _prefetch(streams: Pointer, lines: int) -> None:
+    for stream in range(2 if lines else 0):
+        start = streams[stream]
+        for line in range(lines):
+            (start + line * CACHE_LINE).pointer().prefetch()
+        streams[stream] = start + lines * CACHE_LINE
+
+
 def _slots(tile: Tile, y: Pointer, step: Int, channel_step: Int) -> list[Pointer]:
     lines = [y + step * position for position in range(tile.height)]
     return [line + channel_step * output for line in lines for output in range(tile.outputs)]
@@ -305,15 +345,18 @@ class _Sweep(Routine):
     """Computes a list of tiles, for one block of outputs."""
 
     tile: Tile
+    streamed_lines: int
 
     def emit(
         self, k: Function, tiles: Pointer, count: Int, program: Pointer, x: Pointer,
         weights: Pointer, y: Pointer, x_step: Int, y_step: Int, y_channel_step: Int,
+        streams: Pointer,
     ) -> None:  # fmt: skip
         tile = self.tile
         x, weights, y = x.of(tile.dtype), weights.of(tile.dtype), y.of(tile.dtype)
         with k.loop(count * _TILE_FIELDS, step=_TILE_FIELDS) as entry:
             window = x + tiles[entry]
+            _prefetch(streams, self.streamed_lines)
 
             def read_piece(
                 length: int, cursors: Carry
@@ -335,16 +378,19 @@ class _GradientSweep(Routine):
     """Adds a list of tiles to `totals`, which holds a vector for each of a block's weights."""
 
     tile: Tile
+    streamed_lines: int
 
     def emit(
         self, k: Function, tiles: Pointer, count: Int, program: Pointer, x: Pointer,
         totals: Pointer, dy: Pointer, x_step: Int, y_step: Int, y_channel_step: Int,
+        streams: Pointer,
     ) -> None:  # fmt: skip
         tile, lanes = self.tile, self.tile.lanes
         x, dy = x.of(tile.dtype), dy.of(tile.dtype)
         lane = k.vector(range(lanes), bits_dtype(tile.dtype))
         with k.loop(count * _TILE_FIELDS, step=_TILE_FIELDS) as entry:
             window, in_use = x + tiles[entry], tiles[entry + 2]
+            _prefetch(streams, self.streamed_lines)
             slots = _slots(tile, dy + tiles[entry + 1], y_step, y_channel_step)
             gradients = [slot.load(lanes) for slot in slots]
             # Lanes past the end of a row may hold a NaN that none of a tap's windows do.
@@ -390,7 +436,8 @@ class _GradientTask(Routine):
         with share.boxes(rank) as (box, _):
             self.gather.call(k, s.x_layout, box, x, s.x, first * p.inputs, groups * p.inputs)
             self.gather.call(k, s.y_layout, box, dy, s.y, first * p.outputs, groups * p.outputs)
-            lists = s.list_tiles(box)
+            lists, storage = s.list_tiles(box), self.gather.copy.source
+            s.aim_streams(box, x.of(storage), dy.of(storage), y_boxes_ahead=1)
             # Each round takes its share of every list, which is TILES_PER_DRAIN tiles at most.
             rounds = k.int(sum(count for _, count in lists)).ceil_div(sliding.TILES_PER_DRAIN)
             with k.loops([groups, p.blocks, rounds]) as (group, block, turn):

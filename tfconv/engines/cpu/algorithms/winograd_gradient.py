@@ -79,6 +79,10 @@ class WinogradGradient(Tiled, FilterGradient):
         self.planes = tiling.points + c.taps
 
     @property
+    def part_bytes(self) -> int:
+        return super().part_bytes * self.planes // self.correlation.taps
+
+    @property
     def cycles(self) -> float:
         c = self.correlation
         vectors = c.groups * c.inputs * -(-c.outputs // self.y_lanes)
@@ -86,7 +90,7 @@ class WinogradGradient(Tiled, FilterGradient):
         return super().cycles + vectors * inverse
 
     def cost(self, box: Sequence[int]) -> Cost:
-        c, (*counts, groups, inputs, outputs) = self.correlation, box
+        *counts, groups, inputs, outputs = box
         tiles, points, itemsize = self.count_tiles(counts), self.tiling.points, self.itemsize
         x_cycles, x_bytes = self.x_cost(counts, inputs)
         gather, dy_bytes = self.y_cycles(counts, outputs, planar=False)
@@ -97,7 +101,7 @@ class WinogradGradient(Tiled, FilterGradient):
         slot_bytes, total_bytes = (
             points * itemsize * n for n in (tiles * (inputs + outputs), inputs * outputs)
         )
-        cycles = groups * (x_cycles + dy_cycles + products + total_bytes / 16)
+        cycles = groups * (x_cycles + dy_cycles + products + (total_bytes + slot_bytes) / 16)
         return Cost.of(self.machine, cycles, x_bytes + dy_bytes + slot_bytes + total_bytes)
 
     def lay_out(self) -> None:

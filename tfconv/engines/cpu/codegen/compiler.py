@@ -81,7 +81,7 @@ def _target_machine(machine: Machine, *, optimised: bool) -> llvm.TargetMachine:
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(machine.triple)
     return target.create_target_machine(
-        cpu=machine.cpu, features=machine.features, opt=2 * optimised
+        cpu=machine.cpu, features=machine.features, opt=int(optimised)
     )
 
 

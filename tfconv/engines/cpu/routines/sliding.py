@@ -76,13 +76,15 @@ class Tile(NamedTuple):
     # The dtype that blocks of terms are added up in, or None if the sum is a single block.
     totals: np.dtype | None
 
-    def cycles(self, pieces: Pieces, load_cycles: float) -> float:
+    def cycles(self, pieces: Pieces, load_cycles: float, registers: int = 1) -> float:
         """For one pass over the pieces. An FMA takes half a cycle, with a latency of four."""
         total = 0.0
         for length, count in pieces.counts.items():
             weights = length * self.outputs
             loads = (self.height + length - 1) * load_cycles + weights / 2
-            total += count * (max(self.height * weights / 2, loads, 3.5 * length) + 1)
+            total += count * (
+                max(registers * max(self.height * weights / 2, loads), 3.5 * length) + 1
+            )
         return total
 
     def _products(self, length: int) -> Iterator[tuple[int, int, int]]:

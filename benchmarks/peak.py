@@ -13,7 +13,7 @@ from benchmarks.report import Table, number, processor
 from benchmarks.tables import LAYERS
 from benchmarks.timing import time_warm
 from benchmarks.workloads import Problem
-from tfconv.engines.cpu import job
+from tfconv.engines.cpu import job, memory
 from tfconv.engines.cpu.codegen import Function, Int, Pointer, Routine
 from tfconv.engines.cpu.machine import host
 
@@ -45,7 +45,7 @@ def main() -> None:
     stage = job.Stage(Multiply(), job.Table.of([0]), (), TASKS, 1e7, CHAINS * machine.vector_bytes)
     run, scratch_bytes = job.Team(machine, threads).link([stage])
     data = np.random.default_rng(0).uniform(-1, 1, 16 * (CHAINS + 2)).astype(SINGLE)
-    peak = functools.partial(run, data, job.scratch(scratch_bytes))
+    peak = functools.partial(run, data, memory.borrow(scratch_bytes))
 
     print(f"{processor()}, threads={threads}, algorithm=direct.\n")
     library = Library(Settings(threads=threads, algorithm="direct"))

@@ -149,11 +149,9 @@ class Problem:
         return self.pass_ is Pass.FORWARD
 
     def operands_among(self, x: Item, w: Item, y: Item) -> tuple[Item, Item]:
-        return {
-            Pass.FORWARD: (x, w),
-            Pass.INPUT_GRADIENT: (y, w),
-            Pass.FILTER_GRADIENT: (x, y),
-        }[self.pass_]
+        return {Pass.FORWARD: (x, w), Pass.INPUT_GRADIENT: (y, w), Pass.FILTER_GRADIENT: (x, y)}[
+            self.pass_
+        ]
 
     @property
     def shapes(self) -> tuple[Shape, Shape, Shape]:

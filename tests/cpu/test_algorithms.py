@@ -1,5 +1,7 @@
 """Each algorithm, forced, against the oracle."""
 
+import collections
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -10,7 +12,7 @@ from tests import harness
 from tests.cpu.forcing import ALGORITHMS, forced_session, layers_for, machines, promise_of, suitable
 from tests.harness import Checker
 from tests.oracle import PRIMITIVES
-from tfconv.engines.cpu import job, native
+from tfconv.engines.cpu import memory
 
 each_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
 
@@ -88,14 +90,16 @@ def test_every_leftover(algorithm):
 
 @each_algorithm
 def test_nothing_depends_on_what_memory_held_before(algorithm, monkeypatch):
+    aligned = memory.aligned
+
     def poisoned(shape, dtype, *, zeroed=False):
-        array = job.aligned(shape, dtype, zeroed=zeroed)
+        array = aligned(shape, dtype, zeroed=zeroed)
         array.view(np.uint8).fill(0 if zeroed else 255)  # NaN as any float, -1 as an offset
         return array
 
-    monkeypatch.setattr(native, "_ALIGNED_BYTES", 0)
-    monkeypatch.setattr(native, "aligned", poisoned)
-    monkeypatch.setattr(native, "scratch", lambda size: poisoned((size,), np.dtype(np.uint8)))
+    monkeypatch.setattr(memory, "_ALIGNED_BYTES", 0)
+    monkeypatch.setattr(memory, "aligned", poisoned)
+    monkeypatch.setattr(memory, "_spare", collections.deque(maxlen=0))
     checker = Checker(forced_session(algorithm), promise_of(algorithm))
     checker.check(suitable(algorithm), constant_filter=False)
 

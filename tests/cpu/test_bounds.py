@@ -1,5 +1,6 @@
 """Every buffer that generated code is handed is set against unmapped pages."""
 
+import collections
 import ctypes
 import math
 import mmap
@@ -11,18 +12,18 @@ from tests.cpu.forcing import ALGORITHMS, forced_session, promise_of, suitable
 from tests.harness import Checker
 from tests.oracle import Operands
 from tests.processes import call_in_fresh_process, linux_only
-from tfconv.engines.cpu import native
+from tfconv.engines.cpu import memory
 
 
 def fenced(shape, dtype, at_end):
     """Zeros whose first or last byte borders on a page that faults when touched."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     inside = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = mmap.mmap(-1, inside + 2 * mmap.PAGESIZE)
-    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    pages = mmap.mmap(-1, inside + 2 * mmap.PAGESIZE)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(pages))
     for fence in (start, start + mmap.PAGESIZE + inside):
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence), mmap.PAGESIZE, 0) == 0
-    return np.ndarray(shape, dtype, memory, mmap.PAGESIZE + at_end * (inside - size))
+    return np.ndarray(shape, dtype, pages, mmap.PAGESIZE + at_end * (inside - size))
 
 
 def check_between_fences(algorithm):
@@ -34,9 +35,8 @@ def check_between_fences(algorithm):
     ]
     checked = 0
     for at_end in (False, True):
-        native._ALIGNED_BYTES = 0
-        native.aligned = lambda shape, dtype, zeroed, end=at_end: fenced(shape, dtype, end)
-        native.scratch = lambda size, end=at_end: fenced((size,), np.uint8, end)
+        memory._ALIGNED_BYTES, memory._spare = 0, collections.deque(maxlen=0)
+        memory.aligned = lambda shape, dtype, zeroed=False, end=at_end: fenced(shape, dtype, end)
         checker = Checker(forced_session(algorithm), promise_of(algorithm))
         for layer in layers:
             operands = Operands(

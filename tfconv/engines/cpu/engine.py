@@ -9,7 +9,7 @@ from tfconv.engines.cpu.correlation import Correlation, Phase
 from tfconv.engines.cpu.fourier import kernels as fourier
 from tfconv.engines.cpu.job import Team
 from tfconv.engines.cpu.machine import Machine, host
-from tfconv.engines.cpu.native import Allocator, allocator
+from tfconv.engines.cpu.memory import Allocator, allocator
 from tfconv.engines.cpu.planner import Planner
 from tfconv.engines.cpu.pool import MOST_THREADS
 from tfconv.engines.cpu.threads import default_threads

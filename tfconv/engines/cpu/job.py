@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple
 
@@ -76,6 +75,7 @@ class _Header(NamedTuple, Generic[N]):
     stages: N
     stage_count: N
     threads: N
+    first_share: N
     scratch_bytes: N
     holds_gil: N
     pool: N
@@ -106,7 +106,7 @@ class _Entry(Routine):
             return array.at_byte(self.data_offset)[0]
 
         header = k.read(_Header, data(job).pointer())
-        scratch = data(arrays[count - 1].pointer())
+        scratch = data(arrays[count - 1].pointer()) + header.first_share
         pool.start_workers(k, header.pool.pointer(), header.threads, header.worker)
         python = [k.int(0)]
         with k.when(header.holds_gil.equals(0), carry=python):
@@ -166,7 +166,7 @@ class _JobArray(np.ndarray):
 
 
 class Job(NamedTuple):
-    """`run(*arrays, scratch(scratch_bytes))` runs the stages."""
+    """`run(*arrays, scratch)` runs the stages. The threads' shares follow its workspace."""
 
     run: Callable[..., object]
     scratch_bytes: int
@@ -178,7 +178,7 @@ class Team(NamedTuple):
     machine: Machine
     threads: int
 
-    def link(self, stages: Sequence[Stage]) -> Job:
+    def link(self, stages: Sequence[Stage], workspace_bytes: int = 0) -> Job:
         machine, threads = self
         method, worker = _runtime(machine)
         codes = [compiler.load(stage.routine, machine) for stage in stages]
@@ -192,38 +192,20 @@ class Team(NamedTuple):
             )
         team = max((step.threads for step in steps), default=1)
         scratch_bytes = max((stage.scratch_bytes for stage in stages), default=0)
+        first_share = -(-workspace_bytes // CACHE_LINE) * CACHE_LINE
         holds_gil = sum(stage.cycles for stage in stages) < _GIL_CYCLES
         header = Table.of(
             _Header(
-                Table.of(*steps), len(steps), team, scratch_bytes, holds_gil, pool.ADDRESS, worker
+                Table.of(*steps),
+                len(steps),
+                team,
+                first_share,
+                scratch_bytes,
+                holds_gil,
+                pool.ADDRESS,
+                worker,
             )
         )
         job = header.array.view(_JobArray)
         job.owns = (header, codes)
-        return Job(_new_function(method, job, None), team * scratch_bytes)
-
-
-class _Scratch(threading.local):
-    buffer = np.empty(0, np.uint8)
-
-
-_scratch = _Scratch()
-_KEPT_SCRATCH_BYTES = 256 << 20
-
-
-def scratch(size: int) -> np.ndarray:
-    """Working memory for this thread's next job. Nothing in it survives from task to task."""
-    buffer = _scratch.buffer
-    if len(buffer) < size:
-        buffer = aligned((size,), buffer.dtype)
-        if size <= _KEPT_SCRATCH_BYTES:
-            _scratch.buffer = buffer
-    return buffer
-
-
-def aligned(shape: tuple[int, ...], dtype: np.dtype, *, zeroed: bool = False) -> np.ndarray:
-    """An array that starts on a cache line, so that no vector straddles two."""
-    allocate = np.zeros if zeroed else np.empty
-    memory = allocate(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
-    return np.ndarray(shape, dtype, memory, -address % CACHE_LINE)
+        return Job(_new_function(method, job, None), first_share + team * scratch_bytes)

@@ -35,8 +35,13 @@ class Machine:
             return cls(triple, cpu, features, 16, 32, converts_half=True)
         if "+avx512f" in enabled:
             return cls(triple, cpu, features, 64, 32, converts_half=True)
-        vector_bytes = 32 if "+avx" in enabled else 16
-        return cls(triple, cpu, features, vector_bytes, 16, converts_half="+f16c" in enabled)
+        size = _register_bytes(features)
+        return cls(triple, cpu, features, size, 16, converts_half="+f16c" in enabled)
+
+    @property
+    def register_bytes(self) -> int:
+        """What the processor has. `vector_bytes` is what plans use, and may be set otherwise."""
+        return _register_bytes(self.features) if self.is_x86 else 16
 
     @property
     def is_x86(self) -> bool:
@@ -53,6 +58,12 @@ class Machine:
         while needed is not None and size > 16 and size // 2 >= needed * dtype.itemsize:
             size //= 2
         return size // dtype.itemsize
+
+
+@functools.lru_cache(maxsize=8)
+def _register_bytes(x86_features: str) -> int:
+    enabled = x86_features.split(",")
+    return 64 if "+avx512f" in enabled else 32 if "+avx" in enabled else 16
 
 
 @functools.cache

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,23 +11,15 @@ import numpy as np
 
 from tfconv.engines.cpu.algorithms.base import FilterGradient, Forward
 from tfconv.engines.cpu.correlation import Correlation, Phase
-from tfconv.engines.cpu.job import Arena, Job, Operand, Stage, Team, aligned, scratch
+from tfconv.engines.cpu.job import Arena, Job, Operand, Stage, Team
+from tfconv.engines.cpu.memory import Allocator, allocator, borrow, give_back
 from tfconv.engines.cpu.packing import Packing
 from tfconv.engines.protocol import Kernel
 
-_BYTES = np.dtype(np.uint8)
-_ALIGNED_BYTES = 8192  # aligning a smaller array takes longer than it saves
-# The arrays that a job is called with.
+# The arrays that a job is called with. The workspace, which stages share, starts the scratch.
 _FIRST, _SECOND, _RESULT, _WORKSPACE = map(Operand, range(4))
 
-Allocator = Callable[[], np.ndarray]
 Run = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray]]
-
-
-def allocator(shape: tuple[int, ...], dtype: np.dtype, *, zeroed: bool = False) -> Allocator:
-    if math.prod(shape) * dtype.itemsize < _ALIGNED_BYTES:
-        return functools.partial(np.zeros if zeroed else np.empty, shape, dtype)
-    return functools.partial(aligned, shape, dtype, zeroed=zeroed)
 
 
 def correlation_kernel(
@@ -48,24 +39,24 @@ def correlation_kernel(
     if constant_filter:
         packer = _packer(tuple(placements), arena.size, team)
         return Kernel(_runner(team.link(stages), result), name, {1: packer})
-    job = team.link(_packing_stages(placements, _SECOND, packed) + stages)
-    return Kernel(_runner(job, result, _packed(placements, arena.size)), name)
+    job = team.link(_packing_stages(placements, _SECOND, packed) + stages, arena.size)
+    return Kernel(_runner(job, result), name)
 
 
 def gradient_kernel(
     exact: Correlation, plan: FilterGradient, team: Team, result: Allocator
 ) -> Kernel:
     stages, workspace_bytes = plan.stages(exact, _FIRST, _SECOND, _RESULT, _WORKSPACE)
-    workspace = allocator((workspace_bytes,), _BYTES) if workspace_bytes else None
-    return Kernel(_runner(team.link(stages), result, workspace), plan.name)
+    return Kernel(_runner(team.link(stages, workspace_bytes), result), plan.name)
 
 
-def _runner(job: Job, allocate: Allocator, workspace: Allocator | None = None) -> Run:
+def _runner(job: Job, allocate: Allocator) -> Run:
     native, scratch_bytes = job
 
     def run(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray]:
-        result = allocate()
-        native(first, second, result, workspace and workspace(), scratch(scratch_bytes))
+        result, scratch = allocate(), borrow(scratch_bytes)
+        native(first, second, result, scratch)
+        give_back(scratch)
         return (result,)
 
     return run
@@ -77,10 +68,6 @@ class _Placement(NamedTuple):
     packing: Packing
     in_filter: int
     in_packed: int
-
-
-def _packed(placements: Sequence[_Placement], size: int) -> Allocator:
-    return allocator((size,), _BYTES, zeroed=any(p.packing.has_padding for p in placements))
 
 
 def _packing_stages(
@@ -109,4 +96,4 @@ class _Packer:
 @functools.lru_cache(maxsize=256)
 def _packer(placements: tuple[_Placement, ...], size: int, team: Team) -> _Packer:
     job = team.link(_packing_stages(placements, _FIRST, _RESULT))
-    return _Packer(placements, _runner(job, _packed(placements, size)))
+    return _Packer(placements, _runner(job, allocator((size,), np.dtype(np.uint8))))

@@ -14,7 +14,7 @@ from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
 from tfconv.engines.cpu.correlation import Correlation
 from tfconv.engines.cpu.job import Operand, Stage, Table
 from tfconv.engines.cpu.patch import outer_sum, round_up
-from tfconv.engines.cpu.routines.copy import Copy
+from tfconv.engines.cpu.routines.copy import Clear, Copy
 
 
 class Filter(NamedTuple):
@@ -57,13 +57,14 @@ def moves(filter_offsets: np.ndarray, packed_offsets: np.ndarray, *repeats: Repe
     return np.stack(np.broadcast_arrays(*fields), axis=-1).reshape(-1, len(fields))
 
 
+_ZEROS_PER_TASK = 1 << 15
 _MOVE_FIELDS = 11
 _REVERSED = (1, 0, 2, 4, 3, 5, 7, 6, 8, 10, 9)  # the same move with its two sides exchanged
 
 
 @attrs.frozen(cache_hash=True)
 class Packing(abc.ABC):
-    """An order for a filter's cells. Cells of padding are not written and should be zero."""
+    """An order for a filter's cells. Cells of padding are zero."""
 
     filter: Filter
 
@@ -80,7 +81,10 @@ class Packing(abc.ABC):
 
     def pack(self, source: Operand, packed: Operand) -> list[Stage]:
         copy = Copy(self.filter.dtype, self.filter.compute)
-        return [_rearrange(self, copy, reverse=False)._replace(operands=(source, packed))]
+        stages = [_rearrange(self, copy, reverse=False)._replace(operands=(source, packed))]
+        if self.has_padding:
+            stages.insert(0, fill_with_zeros(packed, self.size, self.filter.compute))
+        return stages
 
     def unpack(self, packed: Operand, dtype: np.dtype, target: Operand) -> Stage:
         copy = Copy(dtype, self.filter.dtype)
@@ -170,3 +174,21 @@ class _Rearrange(Routine):
                 from_ = source.of(self.copy.source) + (source_at + i * source_step)
                 to = target.of(self.copy.target) + (target_at + i * target_step)
                 k.call(self.copy, from_, to, *block)
+
+
+def fill_with_zeros(target: Operand, size: int, dtype: np.dtype) -> Stage:
+    tasks = -(-size // _ZEROS_PER_TASK)
+    return Stage(_Zeros(Clear(dtype)), Table.of([size]), (target,), tasks, size / 4)
+
+
+@attrs.frozen(cache_hash=True)
+class _Zeros(Routine):
+    clear: Clear
+
+    hot = False
+
+    def emit(self, k: Function, size: Pointer, task: Int, _: Pointer, target: Pointer) -> None:
+        start = task * _ZEROS_PER_TASK
+        k.call(
+            self.clear, target.of(self.clear.dtype) + start, (size[0] - start).min(_ZEROS_PER_TASK)
+        )

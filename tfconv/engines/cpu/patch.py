@@ -204,6 +204,19 @@ class Layout:
         first = table.pointer() + len(_Channels._fields)
         self.walks = [k.read(_Walk, first, axis) for axis in range(rank)]
 
+    def region(self, array: Pointer, box: Box) -> tuple[Pointer, Int]:
+        """The memory that holds a box, or none if the box has only a small share of it."""
+        first, cells, last = array, self.channels.array_step.equals(1).to_int(), self.walks[-1]
+        span = last.array_step
+        for origin, count, walk in zip(box.origins, box.counts, self.walks, strict=True):
+            start = origin * walk.stride - walk.before
+            length = ((count - 1) * walk.pace + walk.reach - 1) * walk.step + 1
+            low, high = start.max(0), (start + length).min(walk.extent)
+            first += low * walk.array_step
+            span += (high - low - 1) * walk.array_step
+            cells *= high - low
+        return first, (span <= 2 * cells * last.array_step).to_int() * span
+
     def tight(self, k: Function, box: Box) -> Layout:
         """The layout of a patch of y that leaves no gaps after the short rows of a clipped box."""
         walks: list[_Walk[Int]] = []

@@ -62,10 +62,10 @@ class Planner:
     def forward_candidates(self, c: Correlation, *, constant_filter: bool) -> Iterator[Forward]:
         machine = self.team.machine
         yield Direct(c, machine)
-        if self._has_few_outputs(c):
+        if self._suits_rows(c):
             yield Rows(c, machine)
-            if c.inputs >= 4:
-                yield Direct(c, machine, dots=True)
+        if c.inputs >= 4 and c.outputs <= 2.5 * machine.lanes(c.compute):
+            yield Direct(c, machine, dots=True)
         if depthwise.applies(c, machine):
             yield depthwise.Depthwise(c, machine)
         if not self.direct_only:
@@ -75,7 +75,7 @@ class Planner:
     def gradient_candidates(self, c: Correlation) -> Iterator[FilterGradient]:
         machine = self.team.machine
         yield DirectGradient(c, machine)
-        if self._has_few_outputs(c):
+        if self._suits_rows(c):
             yield RowsGradient(c, machine)
         if depthwise.applies(c, machine):
             yield depthwise.DepthwiseGradient(c, machine)
@@ -83,8 +83,10 @@ class Planner:
             for tiles in tiling.promising(c):
                 yield winograd_gradient.WinogradGradient(c, machine, tiles)
 
-    def _has_few_outputs(self, c: Correlation) -> bool:
-        return c.outputs <= 1.5 * self.team.machine.lanes(c.compute)
+    def _suits_rows(self, c: Correlation) -> bool:
+        if c.y_channel_step != 1 and c.axes[-1].y_step == 1 and c.terms <= 512:
+            return True  # rows of a channels-first result need no transposing
+        return c.outputs <= 2.5 * self.team.machine.lanes(c.compute)
 
 
 @functools.lru_cache(maxsize=512)

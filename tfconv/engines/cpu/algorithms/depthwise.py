@@ -10,9 +10,11 @@ after as many passes as a group has channels, every pair has met and each output
 
 from __future__ import annotations
 
-import contextlib
+import abc
+import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple
 
 import attrs
@@ -21,7 +23,7 @@ import numpy as np
 from tfconv.engines.cpu.algorithms import partials
 from tfconv.engines.cpu.algorithms.base import Algorithm, FilterGradient, Forward, Stages
 from tfconv.engines.cpu.blocking import Cost
-from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine, Vec
+from tfconv.engines.cpu.codegen import Bool, Function, Int, N, Pointer, Routine, Vec
 from tfconv.engines.cpu.codegen.function import Carry, dot
 from tfconv.engines.cpu.correlation import DOUBLE, Correlation, Span
 from tfconv.engines.cpu.job import Arena, Operand, Stage, Table
@@ -31,6 +33,11 @@ from tfconv.engines.cpu.patch import Box, grid
 from tfconv.engines.cpu.routines import sliding
 from tfconv.engines.cpu.routines.copy import clear
 from tfconv.engines.cpu.routines.sliding import Pieces, Tile
+
+# A tile's list begins with the number of its pieces of each kind, and the place of the last piece.
+# Each piece then has the offset of its weights, and a pointer for each of its cells.
+_LAST_PIECE = 4
+_LIST_HEAD = 5
 
 
 def applies(correlation: Correlation, machine: Machine) -> bool:
@@ -80,13 +87,18 @@ class _Vectors(Packing):
 class _Parameters(NamedTuple, Generic[N]):
     channels: N
     vector_size: N
-    counts: N  # of the pieces of each length
-    pieces: N  # for each, its length and its first tap's displacement along each axis
+    pass_size: N
+    pieces: N  # a _Piece for each, followed by its first tap's displacement along each axis
     piece_count: N
-    taps: N
     zeros_at: N
     pointers_at: N
     totals_at: N
+
+
+class _Piece(NamedTuple, Generic[N]):
+    kind: N
+    length: N
+    weights_at: N
 
 
 class _Depthwise(Algorithm):
@@ -113,7 +125,7 @@ class _Depthwise(Algorithm):
         self.granules = (*[1] * (self.rank - 1), height, max(64 // lanes, 1))
 
     def _pointers(self, height: int) -> int:
-        return sum((height + length - 1) * count for length, count in self.pieces.counts.items())
+        return sum((height + length) * count for length, count in self.pieces.counts.items())
 
     def cost(self, box: Sequence[int]) -> Cost:
         c, (*counts, width, vectors), lanes = self.correlation, box, self.tiles[0].lanes
@@ -147,27 +159,22 @@ class _Depthwise(Algorithm):
         packing = _Vectors(Filter.of(c), self.pieces, tile.lanes)
         self.packing: Packing = packing
         self.vector_size = packing.vector_size
-        dilations = [axis.dilation for axis in c.axes]
-        pieces = [
-            np.column_stack(
-                [
-                    np.full(len(m), m.shape[1]),
-                    np.transpose(np.unravel_index(m[:, 0], self.pieces.taps)) * dilations,
-                ]
-            )
-            for m in self.pieces.members()
-        ]
+        displacements = np.argwhere(np.ones(self.pieces.taps)) * [axis.dilation for axis in c.axes]
+        pieces, weights_at = [], 0
+        for kind, members in enumerate(self.pieces.members()):
+            for taps in members:
+                pieces.append([*_Piece(kind, len(taps), weights_at), *displacements[taps[0]]])
+                weights_at += len(taps) * tile.lanes
         self.scratch = scratch = Arena()
         self.parameters = Table.of(
             _Parameters(
                 channels=self.channels,
                 vector_size=packing.vector_size,
-                counts=Table.of(self.pieces.counts.values()),
-                pieces=Table.of_array(np.concatenate(pieces)),
+                pass_size=c.taps * tile.lanes,
+                pieces=Table.of(*pieces),
                 piece_count=sum(self.pieces.counts.values()),
-                taps=c.taps,
                 zeros_at=scratch.take(self.channels, c.compute.itemsize),
-                pointers_at=scratch.take(self._pointers(tile.height)),
+                pointers_at=scratch.take(_LIST_HEAD + self._pointers(tile.height)),
                 totals_at=scratch.size,
             )
         )
@@ -201,7 +208,7 @@ class DepthwiseGradient(_Depthwise, FilterGradient):
         stage = Stage(
             routine, tables, (x, dy, workspace), split.tasks, self.work, self.scratch.size
         )
-        return split.unpacked(stage, self.packing, workspace, dw)
+        return split.unpacked(stage, self.packing, DOUBLE, workspace, dw)
 
 
 @attrs.frozen(cache_hash=True)
@@ -224,54 +231,70 @@ class _Locate(Routine):
         axes = [k.read(Span, tables[2].pointer(), axis) for axis in range(self.rank)]
         corner = [position[i] * axis.stride - axis.before for i, axis in enumerate(axes)]
         zeros, last = scratch.at_byte(p.zeros_at, self.dtype), axes[-1]
-        cursor = [scratch.at_byte(p.pointers_at)]
-        with k.loop(p.piece_count, carry=cursor) as number:
-            piece = p.pieces.pointer() + number * (1 + self.rank)
-            *outer, column = first = [at + piece[1 + i] for i, at in enumerate(corner)]
-            extent = last.extent
-            for at, axis in zip(outer, axes, strict=False):
-                extent = at.within(axis.extent).select(extent, k.int(0))
-            pixel = x.of(self.dtype) + dot(first, [axis.x_step for axis in axes])
-            cells = height + piece[0] - 1
-            with k.loop(cells) as cell:
-                moved = cell * last.stride
-                inside = (column + moved).within(extent)
-                cursor[0][cell] = inside.select(pixel + moved * last.x_step, zeros).address()
-            cursor[0] += cells
+        head = scratch.at_byte(p.pointers_at)
+        for field in range(_LIST_HEAD):
+            head[field] = 0
+        end = [k.int(_LIST_HEAD)]
+        with k.loop(p.piece_count, carry=end) as number:
+            fields = p.pieces.pointer() + number * (len(_Piece._fields) + self.rank)
+            piece = k.read(_Piece, fields)
+            *outer, column = first = [at + fields[len(piece) + i] for i, at in enumerate(corner)]
+            # A row of padding adds nothing, and on small images there are many.
+            inside = (at.within(axis.extent) for at, axis in zip(outer, axes, strict=False))
+            with k.when(functools.reduce(Bool.__and__, inside, height > 0), carry=end):
+                pixel = x.of(self.dtype) + dot(first, [axis.x_step for axis in axes])
+                head[piece.kind] += 1
+                head[_LAST_PIECE], head[end[0]] = end[0], piece.weights_at
+                with k.loop(height + piece.length - 1) as cell:
+                    moved = cell * last.stride
+                    real = (column + moved).within(last.extent)
+                    head[end[0] + 1 + cell] = real.select(
+                        pixel + moved * last.x_step, zeros
+                    ).address()
+                end[0] += height + piece.length
 
 
 @attrs.frozen(cache_hash=True)
-class _AcrossChannels(Routine):
+class _AcrossChannels(Routine, abc.ABC):
     """One tile of pixels, for a range of the vectors of channels."""
 
     tile: Tile
     storage: np.dtype
     group_width: int
 
-    @contextlib.contextmanager
-    def _vectors(
-        self, k: Function, p: _Parameters[Int], pointers: Pointer, first: Int, count: Int,
-        y: Pointer, x_step: Int, y_step: Int,
-    ) -> Iterator[tuple[Int, Int, list[Pointer]]]:  # fmt: skip
-        """Loop over the range, with each vector's first channel and its slots in y."""
+    def emit(
+        self, k: Function, parameters: Pointer, pieces: Pointer, first: Int, count: Int,
+        weights: Pointer, y: Pointer, x_step: Int, y_step: Int,
+    ) -> None:  # fmt: skip
+        p, height, lanes = k.read(_Parameters, parameters), self.tile.height, self.tile.lanes
+        newest = pieces + pieces[_LAST_PIECE]
         with k.loop(count) as vector:
-            channel = ((first + vector) * self.tile.lanes).min(p.channels - self.tile.lanes)
-            slots = [y.of(self.storage) + channel]
-            for _ in range(self.tile.height - 1):
-                slots.append(slots[-1] + y_step)
-            # Memory is the limit, so fetch what the next tile will touch first while this one computes.
-            pixels = pointers + (
-                p.piece_count * (self.tile.height - 1) + (p.taps - self.tile.height)
+            channel = ((first + vector) * lanes).min(p.channels - lanes)
+            slots = list(
+                itertools.accumulate([y_step] * (height - 1), initial=y.of(self.storage) + channel)
             )
-            for position, slot in enumerate(slots):
-                (slot + y_step * self.tile.height).prefetch()
-                (
-                    pixels[position].pointer(self.storage) + (channel + x_step * self.tile.height)
-                ).prefetch()
-            yield vector, channel, slots
+            # Memory is the limit, so fetch what the next tile touches first while this one computes.
+            for cell, slot in enumerate(slots):
+                (slot + y_step * height).prefetch()
+                self._cell(newest, cell, channel + x_step * height).prefetch()
+            passes = weights.of(self.tile.dtype) + vector * p.vector_size
+            self._vector(k, pieces, channel, passes, p.pass_size, slots)
 
-    def _cells(self, pointers: Pointer, channel: Int) -> Callable[[int], Vec]:
-        return lambda cell: (pointers[cell].pointer(self.storage) + channel).load(self.tile.lanes)
+    @abc.abstractmethod
+    def _vector(
+        self, k: Function, pieces: Pointer, channel: Int, weights: Pointer, pass_size: Int,
+        slots: list[Pointer],
+    ) -> None: ...  # fmt: skip
+
+    def _cell(self, piece: Pointer, cell: int, channel: Int) -> Pointer:
+        return piece[1 + cell].pointer(self.storage) + channel
+
+    def _read_piece(
+        self, channel: Int, weights: Pointer, length: int, cursor: Carry
+    ) -> tuple[Callable[[int], Vec], Pointer]:
+        """The loader of the next piece's cells, and its weights."""
+        piece, cursor[0] = cursor[0], cursor[0] + (self.tile.height + length)
+        return lambda i: self._cell(piece, i, channel).load(self.tile.lanes), weights + piece[0]
 
     def _rotated(self, vectors: Sequence[Vec]) -> list[Vec]:
         width = self.group_width
@@ -281,61 +304,45 @@ class _AcrossChannels(Routine):
 
 @attrs.frozen(cache_hash=True)
 class _Tiles(_AcrossChannels):
-    def emit(
-        self, k: Function, parameters: Pointer, pointers: Pointer, first: Int, count: Int,
-        weights: Pointer, y: Pointer, x_step: Int, y_step: Int,
+    def _vector(
+        self, k: Function, pieces: Pointer, channel: Int, weights: Pointer, pass_size: Int,
+        slots: list[Pointer],
     ) -> None:  # fmt: skip
-        p, tile = k.read(_Parameters, parameters), self.tile
-        with self._vectors(k, p, pointers, first, count, y, x_step, y_step) as (
-            vector,
-            channel,
-            slots,
-        ):
+        tile, sums = self.tile, self.tile.zeros(k, self.tile.totals)
+        with k.loop(self.group_width, carry=sums) as turn:
 
             def read_piece(
-                length: int, cursors: Carry
+                length: int, cursor: Carry
             ) -> tuple[Callable[[int], Vec], Callable[[int], Vec]]:
-                pixels, taps = cursors
-                cursors[:] = pixels + (tile.height + length - 1), taps + length * tile.lanes
-                return self._cells(pixels, channel), lambda j: (taps + j * tile.lanes).load(
-                    tile.lanes
-                )
+                cells, taps = self._read_piece(channel, weights + turn * pass_size, length, cursor)
+                return cells, lambda tap: (taps + tap * tile.lanes).load(tile.lanes)
 
-            state = [*tile.zeros(k, tile.totals), weights.of(tile.dtype) + vector * p.vector_size]
-            with k.loop(self.group_width, carry=state):
-                sums, cursors = state[:-1], [pointers, state[-1]]
-                tile.accumulate(k, sums, p.counts.pointer(), cursors, read_piece)
-                state[:] = *self._rotated(sums), cursors[1]
-            for slot, total in zip(slots, state, strict=False):
-                slot.store(total)
+            tile.accumulate(k, sums, pieces, [pieces + _LIST_HEAD], read_piece)
+            sums[:] = self._rotated(sums)
+        for slot, total in zip(slots, sums, strict=True):
+            slot.store(total)
 
 
 @attrs.frozen(cache_hash=True)
 class _GradientTiles(_AcrossChannels):
-    def emit(
-        self, k: Function, parameters: Pointer, pointers: Pointer, first: Int, count: Int,
-        totals: Pointer, dy: Pointer, x_step: Int, y_step: Int,
+    """Here `weights` are the totals of their gradients, and y is dy."""
+
+    def _vector(
+        self, k: Function, pieces: Pointer, channel: Int, weights: Pointer, pass_size: Int,
+        slots: list[Pointer],
     ) -> None:  # fmt: skip
-        p, tile = k.read(_Parameters, parameters), self.tile
-        with self._vectors(k, p, pointers, first, count, dy, x_step, y_step) as (
-            vector,
-            channel,
-            slots,
-        ):
-            gradients = [slot.load(tile.lanes) for slot in slots]
-            state: Carry = [*gradients, totals.of(tile.dtype) + vector * p.vector_size]
-            with k.loop(self.group_width, carry=state):
-                gradients, cursors = state[:-1], [pointers, state[-1]]
-                for kind, length in enumerate(tile.lengths):
-                    with k.loop(p.counts.pointer()[kind], carry=cursors):
-                        pixels, total = cursors
-                        for share in tile.differentiate(
-                            length, self._cells(pixels, channel), gradients
-                        ):
-                            total.store(total.load(tile.lanes) + share)
-                            total += tile.lanes
-                        cursors[:] = pixels + (tile.height + length - 1), total
-                state[:] = *self._rotated(gradients), cursors[1]
+        tile, gradients = self.tile, [slot.load(self.tile.lanes) for slot in slots]
+        with k.loop(self.group_width, carry=gradients) as turn:
+            cursor = [pieces + _LIST_HEAD]
+            for kind, length in enumerate(tile.lengths):
+                with k.loop(pieces[kind], carry=cursor):
+                    cells, total = self._read_piece(
+                        channel, weights + turn * pass_size, length, cursor
+                    )
+                    for share in tile.differentiate(length, cells, gradients):
+                        total.store(total.load(tile.lanes) + share)
+                        total += tile.lanes
+            gradients[:] = self._rotated(gradients)
 
 
 @attrs.frozen(cache_hash=True)

@@ -30,7 +30,13 @@ from tfconv.engines.cpu.patch import (
     round_up,
     volume,
 )
-from tfconv.engines.cpu.routines.product import Factors, Product, dots_for, product_for
+from tfconv.engines.cpu.routines.product import (
+    Factors,
+    Product,
+    dots_for,
+    prefetch_streams,
+    product_for,
+)
 from tfconv.engines.cpu.summation import BLOCK, summation, totals_for
 
 
@@ -54,6 +60,7 @@ class _Parameters(NamedTuple, Generic[N]):
     patch_at: N
     results_at: N
     rows_at: N
+    streams_x: N  # whether the filter stays in cache, which frees the prefetcher for the next box
 
 
 class Direct(Forward):
@@ -110,6 +117,8 @@ class Direct(Forward):
                 patch_at=scratch.take(patch.size, self.itemsize),
                 results_at=scratch.take(0 if self.in_place else self.results.size, totals.itemsize),
                 rows_at=scratch.take(2 * math.prod(counts)),
+                streams_x=c.groups == 1
+                and packing.size * self.itemsize < self.machine.l2_bytes / 3,
             )
         )
         scatter = None if self.in_place else Transfer.scatter(c, totals)
@@ -143,6 +152,12 @@ class _DirectTask(Routine):
 
         result_steps = y_layout.pitches if self.scatter else y_layout.array_steps
         list_offsets(k, rows, box.counts, (0, x_layout.paces), (0, result_steps))
+        streams = [k.int(0)]
+        with k.when(p.streams_x > 0, carry=streams):
+            following, _ = Box.locate(tables[1], rank + 2, task + 1).split(rank)
+            streams[0] = prefetch_streams(
+                k, x_layout.region(x.of(self.gather.copy.source), following)
+            )
         with k.loop(first_group + groups, start=first_group) as group:
             self.gather.call(k, x_layout, box, x, patch, group * p.inputs, p.inputs)
             channel = group * p.outputs + first_output
@@ -154,7 +169,7 @@ class _DirectTask(Routine):
             weights = packed.of(panel.dtype) + (group * p.group_size + first_panel * p.panel_size)
             factors = Factors(
                 patch, rows, volume(box.counts), p.terms.pointer(), p.term_count,
-                weights, self.product.width, results, accumulate=0, block=p.block,
+                weights, self.product.width, results, accumulate=0, block=p.block, streams=streams[0],
             )  # fmt: skip
             self.product.call(k, factors, outputs, p.panel_size)
             if self.scatter:
@@ -165,8 +180,11 @@ class _GradientParameters(NamedTuple, Generic[N]):
     inputs: N
     outputs: N
     taps: N
-    rows: N
-    input_step: N
+    chunk: N
+    rows: N  # for a whole chunk of the inputs
+    last_rows: N
+    panel_size: N
+    group_size: N
     dy_pitch: N
     patch_at: N
     dy_at: N
@@ -205,19 +223,25 @@ class DirectGradient(FilterGradient):
             [Spread()] * self.rank, counts, round_up(outputs, lanes), c.compute,
             zero_channels=c.outputs % lanes > 0,
         )  # fmt: skip
-        # Inputs vary slowest, so that a short last chunk uses the start of the table.
-        channel = np.arange(inputs)
-        in_patch = outer_sum([channel * self.patch.channel_pitch, self.patch.tap_offsets()])
-        in_filter = outer_sum([channel * c.w_input_step, Filter.of(c).tap_offsets()])
+        self.packing = packing = Panels(Filter.of(c), self.product.width, 1)
+
+        def rows(count: int) -> Table:
+            channel = np.arange(count)
+            in_patch = outer_sum([self.patch.tap_offsets(), channel * self.patch.channel_pitch])
+            in_panel = outer_sum([np.arange(c.taps) * packing.tap_size, channel * packing.width])
+            return Table.of_array(np.stack([in_patch, in_panel], axis=1))
+
         self.scratch = scratch = Arena()
-        self.part_size = c.terms * c.groups * c.outputs
         self.parameters = Table.of(
             _GradientParameters(
                 inputs=c.inputs,
                 outputs=c.outputs,
                 taps=c.taps,
-                rows=Table.of_array(np.stack([in_patch, in_filter], axis=1)),
-                input_step=c.w_input_step,
+                chunk=inputs,
+                rows=rows(inputs),
+                last_rows=rows(c.inputs % inputs),
+                panel_size=packing.panel_size,
+                group_size=packing.panels * packing.panel_size,
                 dy_pitch=self.dy.pixel_pitch,
                 patch_at=scratch.take(self.patch.size, self.itemsize),
                 dy_at=scratch.take(self.dy.size, self.itemsize),
@@ -229,20 +253,20 @@ class DirectGradient(FilterGradient):
         self, exact: Correlation, x: Operand, dy: Operand, dw: Operand, workspace: Operand
     ) -> Stages:
         c = self.correlation
-        split = partials.Split.of(self, exact, self.part_size, c.compute)
+        split = partials.Split.of(self, exact, self.packing.size, c.compute)
         blocks = split.boxes_per_part * math.ceil(math.prod(self.box[: self.rank]) / BLOCK)
         totals = totals_for(blocks, c.compute)
-        product = product_for(self.machine, c.compute, totals, c.outputs)
+        product = product_for(
+            self.machine, c.compute, totals, round_up(c.outputs, self.product.whole.lanes)
+        )
         tables = Table.of(
             [self.parameters, split.table, self.patch.of_x(exact), self.dy.of_y(exact)]
         )
         routine = _GradientTask(Transfer.gather(c), product)
-        stage = Stage(routine, tables, (x, dy, dw), split.tasks, self.work, self.scratch.size)
-        if split.parts == 1 and totals == c.dtype:
-            return Stages([stage], 0)
-        total = partials.add_parts(split.parts, self.part_size, workspace, totals, dw, c.dtype)
-        stage = stage._replace(operands=(x, dy, workspace))
-        return Stages([stage, total], split.parts * self.part_size * totals.itemsize)
+        stage = Stage(
+            routine, tables, (x, dy, workspace), split.tasks, self.work, self.scratch.size
+        )
+        return split.unpacked(stage, self.packing, totals, workspace, dw)
 
 
 @attrs.frozen(cache_hash=True)
@@ -261,17 +285,28 @@ class _GradientTask(Routine):
         x_layout, dy_layout = Layout(k, tables[2], rank), Layout(k, tables[3], rank)
         patch, terms = scratch.at_byte(p.patch_at), scratch.at_byte(p.terms_at)
         dy_patch = scratch.at_byte(p.dy_at, panel.dtype)
-        totals = share.part_of(parts.of(panel.totals)) + first_input * p.input_step
+        width, storage = self.product.width, self.gather.copy.source
+        totals = share.part_of(parts.of(panel.totals))
+        totals += first_output // width * p.panel_size + first_input * width
+        rows = inputs.equals(p.chunk).select(p.rows, p.last_rows).pointer()
 
         with share.boxes(rank) as (box, earlier):
             list_offsets(k, terms, box.counts, (0, x_layout.paces))
-            dy_layout = dy_layout.tight(k, box)
+            tight, following = dy_layout.tight(k, box), share.box(rank, earlier + 1)
+            streams = prefetch_streams(
+                k,
+                x_layout.region(x.of(storage), following),
+                dy_layout.region(dy.of(storage), following),
+            )
             with k.loop(first_group + groups, start=first_group) as group:
-                channel = group * p.outputs + first_output
                 self.gather.call(k, x_layout, box, x, patch, group * p.inputs + first_input, inputs)
-                self.gather.call(k, dy_layout, box, dy, dy_patch, channel, outputs)
+                self.gather.call(
+                    k, tight, box, dy, dy_patch, group * p.outputs + first_output, outputs
+                )
                 factors = Factors(
-                    patch, p.rows.pointer(), inputs * p.taps, terms, volume(box.counts),
-                    dy_patch, p.dy_pitch, totals + channel, accumulate=earlier, block=BLOCK,
+                    patch, rows, inputs * p.taps, terms, volume(box.counts), dy_patch, p.dy_pitch,
+                    totals + group * p.group_size, accumulate=earlier, block=BLOCK, streams=streams,
                 )  # fmt: skip
-                self.product.call(k, factors, outputs, self.product.width)
+                self.product.call(
+                    k, factors, outputs.ceil_div(panel.lanes) * panel.lanes, width, p.panel_size
+                )

@@ -61,14 +61,13 @@ class Split(NamedTuple):
         table = Table.of(_Split(parts, boxes, box_grid, chunk_grid, part_size))
         return cls(table, parts, parts * chunks, -(-boxes // parts))
 
-    def unpacked(self, stage: Stage, packing: Packing, workspace: Operand, dw: Operand) -> Stages:
-        """A stage that leaves packed float64 parts in the workspace, and all that follows it."""
-        stages = [stage, packing.unpack(workspace, DOUBLE, dw)]
-        if self.parts > 1:
-            stages.insert(
-                1, add_parts(self.parts, packing.size, workspace, DOUBLE, workspace, DOUBLE)
-            )
-        return Stages(stages, self.parts * packing.size * DOUBLE.itemsize)
+    def unpacked(
+        self, stage: Stage, packing: Packing, dtype: np.dtype, workspace: Operand, dw: Operand
+    ) -> Stages:
+        """A stage that leaves packed parts in the workspace, and all that follows it."""
+        total = add_parts(self.parts, packing.size, workspace, dtype, workspace, dtype)
+        stages = [stage, *[total] * (self.parts > 1), packing.unpack(workspace, dtype, dw)]
+        return Stages(stages, self.parts * packing.size * dtype.itemsize)
 
 
 class Share:
@@ -83,13 +82,17 @@ class Share:
     def part_of(self, parts: Pointer) -> Pointer:
         return parts + self._k.int(self._part * self._split.part_size)
 
+    def _start(self, part: Int) -> Int:
+        return self._split.boxes * part // self._split.parts
+
+    def box(self, rank: int, earlier: Int) -> Box:
+        return Box.locate(self._split.box_grid, rank, self._start(self._part) + earlier)
+
     @contextlib.contextmanager
     def boxes(self, rank: int) -> Iterator[tuple[Box, Int]]:
         """Loop over the part's boxes, each with the number of those before it."""
-        split = self._split
-        first, last = (split.boxes * (self._part + edge) // split.parts for edge in (0, 1))
-        with self._k.loop(last - first) as earlier:
-            yield Box.locate(split.box_grid, rank, first + earlier), earlier
+        with self._k.loop(self._start(self._part + 1) - self._start(self._part)) as earlier:
+            yield self.box(rank, earlier), earlier
 
 
 class _Parameters(NamedTuple, Generic[N]):

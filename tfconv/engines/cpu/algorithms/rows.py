@@ -225,7 +225,7 @@ class RowsGradient(_Rows, FilterGradient):
         stage = Stage(
             routine, tables, (x, dy, workspace), split.tasks, self.work, self.scratch.size
         )
-        return split.unpacked(stage, self.packing, workspace, dw)
+        return split.unpacked(stage, self.packing, DOUBLE, workspace, dw)
 
 
 _TILE_FIELDS = 3  # its offset in the patch of x, in the patch of y, and how many lanes are outputs

@@ -64,7 +64,7 @@ class Winograd(Tiled, Forward):
             return super().cycles
         vectors = self._filter_bytes / self.tiling.points / self.machine.vector_bytes
         transform = vectors * self.tiling.cycles["G"]
-        return super().cycles + transform + self._filter_bytes / self._bytes_per_cycle
+        return super().cycles + transform + 1.5 * self._filter_bytes / self._bytes_per_cycle
 
     def cost(self, box: Sequence[int]) -> Cost:
         c, (*counts, groups, outputs) = self.correlation, box

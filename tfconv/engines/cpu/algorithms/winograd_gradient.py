@@ -26,7 +26,13 @@ from tfconv.engines.cpu.job import Arena, Operand, Stage, Table
 from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.patch import Layout, Transfer, outer_sum, round_up, skewed
 from tfconv.engines.cpu.routines.copy import Clear, Copy
-from tfconv.engines.cpu.routines.product import Factors, Product, Repeats, product_for
+from tfconv.engines.cpu.routines.product import (
+    Factors,
+    Product,
+    Repeats,
+    prefetch_streams,
+    product_for,
+)
 from tfconv.engines.cpu.routines.transform import Place, Transform
 from tfconv.engines.cpu.summation import BLOCK, totals_for
 
@@ -259,7 +265,7 @@ class _GradientTask(Routine):
         )
         return Factors(
             xs, p.point_rows.pointer(), inputs, p.tile_terms.pointer(), count,
-            dys, tiles.room.y_slot_pitch, dys, 0, _TILE_BLOCK, ahead=(xs + p.slot_step).address(),
+            dys, tiles.room.y_slot_pitch, dys, 0, _TILE_BLOCK, prefetch_streams(k, (xs, 0)),
         )  # fmt: skip
 
     def _line_up(self, k: Function, tiles: Tiles, count: Int, rows: Pointer, outputs: Int) -> None:

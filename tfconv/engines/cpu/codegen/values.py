@@ -242,6 +242,18 @@ class Vec(Value):
         """self * factor + addend, rounded once where the CPU can."""
         return self._intrinsic("fmuladd", factor, addend)
 
+    def pinned(self) -> Vec:
+        """The same value, computed before any load that follows.
+
+        LLVM otherwise hoists the loads of a full register tile above its FMAs, and spills them.
+        """
+        machine, size = self.emitter.machine, self.lanes * self.dtype.itemsize
+        if size not in (16, 32, 64) or size > machine.register_bytes:
+            return self
+        constraints = f"={'v' if machine.is_x86 else 'w'},0,~{{memory}}"
+        signature = ir.FunctionType(self.raw.type, [self.raw.type])
+        return self.like(self.emitter.builder.asm(signature, "", constraints, [self.raw], True))
+
     def sqrt(self) -> Vec:
         return self._intrinsic("sqrt")
 

@@ -10,7 +10,7 @@ import numpy as np
 from tfconv.engines.cpu.correlation import Phase
 from tfconv.engines.cpu.fourier import forward, gradient
 from tfconv.engines.cpu.fourier.blocks import Blocks
-from tfconv.engines.cpu.native import Allocator
+from tfconv.engines.cpu.memory import Allocator
 from tfconv.engines.cpu.packing import Filter
 from tfconv.engines.protocol import Kernel
 

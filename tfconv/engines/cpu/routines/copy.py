@@ -82,10 +82,7 @@ def _copy_runs(
 def _copy_transposed(
     k: Function, source: Pointer, target: Pointer, outer: _Side, inner: _Side, width: int
 ) -> None:
-    with (
-        k.loop(outer.size, step=width) as next_row,
-        k.loop(inner.size, step=width) as next_column,
-    ):
+    with k.loop(outer.size, step=width) as next_row, k.loop(inner.size, step=width) as next_column:
         row, column = next_row.min(outer.size - width), next_column.min(inner.size - width)
         from_ = source + (row + column * inner.source_step)
         to = target + (column + row * outer.target_step)

@@ -36,12 +36,18 @@ class Factors(NamedTuple):
     c: Pointer
     accumulate: Index  # 0 overwrites c
     block: Index  # how many terms are summed in registers before they are added to c
-    ahead: Index = 0  # an address to prefetch from on the way, or 0 for the next block of b
+    streams: Index = 0  # from `prefetch_streams`; by default the next block of b is prefetched
+
+
+def prefetch_streams(k: Function, *regions: tuple[Pointer, Index]) -> Int:
+    """One or two runs of (start, cells) for a product to prefetch in turn, as far as it gets."""
+    edges = [edge.address() for start, cells in regions for edge in (start, start + cells)]
+    return k.table((edges * 2)[:4]).address()
 
 
 @attrs.frozen(cache_hash=True)
 class Panel(Routine):
-    """The product for one panel of `columns` columns of b. It returns how far it has prefetched.
+    """The product for one panel of `columns` columns of b.
 
     Vectors run along the columns, padded in b, and cells of `a` are broadcast. Too few columns would
     leave most lanes idle, so with `dots` they run along the terms instead: each entry of `terms`
@@ -73,8 +79,8 @@ class Panel(Routine):
     def emit(
         self, k: Function, a: Pointer, rows: Pointer, row_count: Int, terms: Pointer,
         term_count: Int, b: Pointer, b_step: Int, c: Pointer, accumulate: Int, block: Int,
-        ahead: Int,
-    ) -> Int:  # fmt: skip
+        streams: Int,
+    ) -> None:  # fmt: skip
         a, b, c = a.of(self.dtype), b.of(self.dtype), c.of(self.totals)
         # Short tiles take the rows that tall ones leave, and a tall one's too if that fits.
         short, leftover = self.short_height, row_count % self.height
@@ -83,19 +89,24 @@ class Panel(Routine):
         tall_rows = (leftover > short).select(row_count, tall_rows)
 
         # A block of b stays in the level-1 cache while all the rows pass by.
-        stream = [ahead]
-        with k.loop(term_count, step=block, carry=stream) as first:
+        own = k.local(4)
+        ahead = streams.equals(0).select(own, streams.pointer())
+        with k.loop(term_count, step=block) as first:
             count = (term_count - first).min(block)
             part = Factors(
                 a, rows, row_count, terms + first, count, b + first * b_step, b_step, c,
                 accumulate + first, block,
             )  # fmt: skip
-            stream[0] = ahead.equals(0).select((part.b + count * b_step).address(), stream[0])
-            with k.loop(tall_rows, step=self.height, carry=stream) as row:
+            own[0], own[1] = ((part.b + count * b_step * blocks).address() for blocks in (1, 2))
+            own[2] = own[3] = own[1]
+            with k.loop(tall_rows, step=self.height) as row:
+                stream = [ahead[0]]
                 self._tile(k, part, row, self.height, stream)
+                ahead[0] = stream[0]
+                with k.when(stream[0] >= ahead[1]):  # at the very end, it treads water
+                    ahead[0], ahead[1], ahead[2] = ahead[2], ahead[3], ahead[3]
             with k.loop(row_count, start=tall_rows, step=short) as row:
                 self._tile(k, part, row, short, [])
-        return ahead.equals(0).select(ahead, stream[0])
 
     def _tile(self, k: Function, part: Factors, row: Int, height: int, stream: list[Int]) -> None:
         """One tile of rows. A tile that overhangs repeats the last row."""
@@ -117,7 +128,7 @@ class Panel(Routine):
                         source + offset, lanes
                     )
                     for slot, weight in enumerate(weights, i * vectors):
-                        tile[slot] = cell.fma(weight, tile[slot])
+                        tile[slot] = cell.fma(weight, tile[slot]).pinned()
                 b += part.b_step
             state[: size + 2] = *tile, b, terms + unroll
 
@@ -151,7 +162,10 @@ class Panel(Routine):
 
 
 class Repeats(NamedTuple):
-    """Like products, one after another, with the steps between their operands."""
+    """Like products, one after another, with the steps between their operands.
+
+    If the factors have streams, each product aims them at the next one's `a`.
+    """
 
     times: Index = 1
     a_step: Index = 0
@@ -199,15 +213,16 @@ class Product(Routine):
         panels, leftover = divmod(columns, self.whole.columns)
         with k.loop(again.times) as turn:
             a = first.a.pointer(dtype) + turn * again.a_step
-            # An address to prefetch from moves along with `a`.
-            ahead = [first.ahead + (first.ahead > 0).to_int() * (a.address() - first.a)]
+            with k.when((again.a_step > 0) & (first.streams > 0)):
+                for edge, turns in enumerate((1, 2, 2, 2)):
+                    first.streams.pointer()[edge] = (a + again.a_step * turns).address()
 
             def panel(routine: Panel, index: Int) -> None:
                 b = first.b.pointer(dtype) + (turn * again.b_step + index * b_step)
                 c = first.c.pointer(routine.totals) + (turn * again.c_step + index * c_step)
-                ahead[0] = k.call(routine, *first._replace(a=a, b=b, c=c, ahead=ahead[0]))
+                k.call(routine, *first._replace(a=a, b=b, c=c))
 
-            with k.loop(panels, carry=ahead) as index:
+            with k.loop(panels) as index:
                 panel(self.whole, index)
             if self.rest:
                 with k.when(leftover > 0):

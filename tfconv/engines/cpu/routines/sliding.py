@@ -113,7 +113,7 @@ class Tile(NamedTuple):
                 moved = state[len(tile) :]
                 cell, weight = map(functools.cache, read_piece(length, moved))
                 for position, slot, tap in self._products(length):
-                    state[slot] = cell(position).fma(weight(tap), state[slot])
+                    state[slot] = cell(position).fma(weight(tap), state[slot]).pinned()
                 state[len(tile) :] = moved
             tile[:], cursors[:] = state[: len(tile)], state[len(tile) :]
 
@@ -135,7 +135,7 @@ class Tile(NamedTuple):
         sums: dict[int, Vec] = {}
         for position, slot, tap in self._products(length):
             x = cell(position)
-            sums[tap] = x.fma(dy[slot], sums[tap]) if tap in sums else x * dy[slot]
+            sums[tap] = (x.fma(dy[slot], sums[tap]) if tap in sums else x * dy[slot]).pinned()
         return [sums[tap] for tap in range(length * self.outputs)]
 
 

@@ -189,6 +189,6 @@ class _Zeros(Routine):
 
     def emit(self, k: Function, size: Pointer, task: Int, _: Pointer, target: Pointer) -> None:
         start = task * _ZEROS_PER_TASK
-        k.call(
-            self.clear, target.of(self.clear.dtype) + start, (size[0] - start).min(_ZEROS_PER_TASK)
+        self.clear.call(
+            k, target.of(self.clear.dtype) + start, (size[0] - start).min(_ZEROS_PER_TASK)
         )

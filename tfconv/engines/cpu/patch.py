@@ -77,7 +77,8 @@ class Spread(NamedTuple):
 class _Channels(NamedTuple, Generic[N]):
     array_step: N
     pitch: N
-    cleared: N  # how many cells are zeroed before the copy
+    planar: N
+    padded_to: N  # the multiple up to which channels are zeros
 
 
 class _Walk(NamedTuple, Generic[N]):
@@ -100,16 +101,14 @@ class Patch:
 
     def __init__(
         self, spreads: Sequence[Spread], box: Sequence[int], channels: int, dtype: np.dtype, *,
-        planar: bool = False, granules: Sequence[int] | None = None, zero_channels: bool = False,
+        planar: bool = False, granules: Sequence[int] | None = None, padded_to: int = 1,
     ) -> None:  # fmt: skip
-        """`granules` round each box up to whole tiles. `zero_channels` says that the kernel reads
-        channels beyond those copied in.
-        """
+        """`granules` round each box up to whole tiles, and `padded_to` its channels to vectors."""
         self.spreads = spreads
         self.granules = granules or [1] * len(box)
         self.pitches: list[int] = []
         self.band_pitches: list[int] = []
-        size = self.pixel_pitch = 1 if planar else skewed(channels, dtype)
+        size = self.pixel_pitch = 1 if planar else skewed(round_up(channels, padded_to), dtype)
         for spread, count, granule in zip(
             spreads[::-1], box[::-1], self.granules[::-1], strict=True
         ):
@@ -121,8 +120,7 @@ class Patch:
         self.pixels = size // self.pixel_pitch
         self.channel_pitch = skewed(size, dtype) if planar else 1
         self.size = self.channel_pitch * channels if planar else size
-        # The margins of many planes are too scattered to be worth clearing one by one.
-        self._cleared = self.size if zero_channels or (planar and channels > 1) else 0
+        self._flags = planar, padded_to
 
     @functools.cached_property
     def paces(self) -> list[int]:
@@ -155,7 +153,7 @@ class Patch:
                 places, self.granules, self.spreads, self.band_pitches, self.pitches, strict=True
             )
         ]
-        return Table.of(_Channels(channel_step, self.channel_pitch, self._cleared), *walks)
+        return Table.of(_Channels(channel_step, self.channel_pitch, *self._flags), *walks)
 
 
 def outer_sum(offsets_per_axis: Iterable[Sequence[int] | np.ndarray]) -> np.ndarray:
@@ -290,20 +288,23 @@ class Transfer(Routine):
             (count.ceil_div(walk.granule) * walk.granule - 1) * walk.pace + walk.reach
             for count, walk in zip(box.counts, layout.walks, strict=True)
         ]
-        k.call(clear, patch, across.cleared)
+        planes = (across.planar > 0).select(channels, k.int(1)), across.pitch
+        last_vector = channels // across.padded_to * across.padded_to
         with contextlib.ExitStack() as nest:
             for origin, walk, length in zip(box.origins, layout.walks, lengths, strict=True):
                 band = nest.enter_context(k.loop(walk.bands))
                 start = origin * walk.stride - walk.before + band * walk.band_step
                 low, high = cells_inside(k, start, walk.step, walk.extent, length)
                 patch += band * walk.band_pitch
-                with k.when(across.cleared.equals(0) & (high - low < length)):
-                    k.call(clear, patch, low * walk.pitch)
-                    k.call(clear, patch + high * walk.pitch, (length - high) * walk.pitch)
+                with k.when(high - low < length):
+                    clear.call(k, patch, low * walk.pitch, *planes)
+                    clear.call(k, patch + high * walk.pitch, (length - high) * walk.pitch, *planes)
                 is_last = walk is layout.walks[-1]
                 cell = low if is_last else nest.enter_context(k.loop(high, start=low))
                 array += (start + cell * walk.step) * walk.array_step
                 patch += cell * walk.pitch
+            with k.when(last_vector < channels):
+                clear.call(k, patch + last_vector, across.padded_to, high - low, walk.pitch)
             pixels = high - low, walk.step * walk.array_step, walk.pitch
             k.call(self.copy, array, patch, *pixels, channels, across.array_step, across.pitch)
 

@@ -31,7 +31,7 @@ from tfconv.engines.cpu.machine import CACHE_LINE, Machine
 from tfconv.engines.cpu.packing import Filter, Packing, Repeat, moves
 from tfconv.engines.cpu.patch import Box, grid
 from tfconv.engines.cpu.routines import sliding
-from tfconv.engines.cpu.routines.copy import clear
+from tfconv.engines.cpu.routines.copy import Clear
 from tfconv.engines.cpu.routines.sliding import Pieces, Tile
 
 # A tile's list begins with the number of its pieces of each kind, and the place of the last piece.
@@ -186,7 +186,7 @@ class Depthwise(_Depthwise, Forward):
         boxes, tasks = grid(self.extents_for(exact), self.box)
         tables = Table.of([self.parameters, boxes, Table.of(*exact.axes)])
         tiles = tuple(_Tiles(tile, c.dtype, c.inputs) for tile in self.tiles)
-        routine = _DepthwiseTask(_Locate(self.rank, c.dtype), tiles)
+        routine = _DepthwiseTask(_Locate(self.rank, c.dtype), tiles, Clear(c.compute))
         return Stage(routine, tables, (x, packed, y), tasks, self.work, self.scratch.size)
 
 
@@ -204,7 +204,7 @@ class DepthwiseGradient(_Depthwise, FilterGradient):
         tiles = tuple(
             _GradientTiles(t._replace(totals=None), c.dtype, c.inputs) for t in self.tiles
         )
-        routine = _GradientTask(_Locate(self.rank, c.dtype), tiles)
+        routine = _GradientTask(_Locate(self.rank, c.dtype), tiles, Clear(c.compute), Clear(DOUBLE))
         stage = Stage(
             routine, tables, (x, dy, workspace), split.tasks, self.work, self.scratch.size
         )
@@ -349,6 +349,7 @@ class _GradientTiles(_AcrossChannels):
 class _Task(Routine):
     locate: _Locate
     tiles: tuple[_AcrossChannels, ...]
+    clear: Clear
 
     def _visit(
         self, k: Function, tables: Pointer, scratch: Pointer, box: Box, vectors: Box,
@@ -387,7 +388,7 @@ class _Task(Routine):
         self, k: Function, tables: Pointer, scratch: Pointer
     ) -> tuple[_Parameters[Int], np.dtype]:
         p, dtype = k.read(_Parameters, tables[0].pointer()), self.tiles[0].tile.dtype
-        clear(k, scratch.at_byte(p.zeros_at, dtype), p.channels)
+        self.clear.call(k, scratch.at_byte(p.zeros_at, dtype), p.channels)
         return p, dtype
 
 
@@ -405,6 +406,8 @@ class _DepthwiseTask(_Task):
 
 @attrs.frozen(cache_hash=True)
 class _GradientTask(_Task):
+    clear_part: Clear
+
     def emit(
         self, k: Function, tables: Pointer, task: Int, scratch: Pointer,
         x: Pointer, dy: Pointer, parts: Pointer,
@@ -415,8 +418,8 @@ class _GradientTask(_Task):
         size = vectors * p.vector_size
         part = share.part_of(parts.of(DOUBLE)) + first * p.vector_size
         totals, pending = scratch.at_byte(p.totals_at, dtype), k.table([0])
-        clear(k, part, size)
-        clear(k, totals, size)
+        self.clear_part.call(k, part, size)
+        self.clear.call(k, totals, size)
 
         def drain() -> None:
             with k.loop(size, step=lanes) as at:

@@ -98,10 +98,11 @@ class Direct(Forward):
         c, (*counts, _, outputs), totals = self.correlation, self.box, self.product.whole.totals
         packing = Panels(Filter.of(c), self.product.width // self.depth, self.depth)
         self.packing = packing
-        self.patch = patch = Patch(
-            _spreads(c, counts), counts, round_up(c.inputs, self.depth), c.compute,
-            planar=self.planar, zero_channels=c.inputs % self.depth > 0,
-        )  # fmt: skip
+        spreads = _spreads(c, counts)
+        patch = Patch(
+            spreads, counts, c.inputs, c.compute, planar=self.planar, padded_to=self.depth
+        )
+        self.patch = patch
         self.results = Patch([Spread()] * self.rank, counts, outputs, totals)
         channels = np.arange(0, c.inputs, self.depth) * patch.channel_pitch
         self.scratch = scratch = Arena()
@@ -203,11 +204,13 @@ class DirectGradient(FilterGradient):
         self.product = product_for(machine, c.compute, c.compute, c.outputs)
         self.extents = (*c.positions, c.groups, c.inputs, c.outputs)
         self.granules = (*[1] * self.rank, 1, 16, self.product.width)
+        # Every panel reads all of x along its pixels, so with many panels transposing it pays.
+        self.planar = _is_planar(c) or (c.outputs >= 8 * self.product.width and c.taps == 1)
 
     def cost(self, box: Sequence[int]) -> Cost:
         c, (*counts, groups, inputs, outputs) = self.correlation, box
         pixels = math.prod(counts)
-        gather, x_bytes = self.x_cycles(_spreads(c, box), box, inputs, planar=_is_planar(c))
+        gather, x_bytes = self.x_cycles(_spreads(c, box), box, inputs, planar=self.planar)
         gather_dy, dy_bytes = self.y_cycles(box, outputs, planar=False)
         w_bytes = c.taps * inputs * outputs * self.itemsize
         product = self.product.cycles(c.taps * inputs, pixels, outputs, BLOCK)
@@ -218,11 +221,8 @@ class DirectGradient(FilterGradient):
     def lay_out(self) -> None:
         c, (*counts, _, inputs, outputs) = self.correlation, self.box
         lanes = self.product.whole.lanes
-        self.patch = Patch(_spreads(c, counts), counts, inputs, c.compute, planar=_is_planar(c))
-        self.dy = Patch(
-            [Spread()] * self.rank, counts, round_up(outputs, lanes), c.compute,
-            zero_channels=c.outputs % lanes > 0,
-        )  # fmt: skip
+        self.patch = Patch(_spreads(c, counts), counts, inputs, c.compute, planar=self.planar)
+        self.dy = Patch([Spread()] * self.rank, counts, outputs, c.compute, padded_to=lanes)
         self.packing = packing = Panels(Filter.of(c), self.product.width, 1)
 
         def rows(count: int) -> Table:

@@ -31,7 +31,7 @@ from tfconv.engines.cpu.patch import (
     volume,
 )
 from tfconv.engines.cpu.routines import sliding
-from tfconv.engines.cpu.routines.copy import clear, reduce_each
+from tfconv.engines.cpu.routines.copy import Clear, reduce_each
 from tfconv.engines.cpu.routines.sliding import Pieces, Tile
 
 
@@ -131,7 +131,8 @@ class _Rows(Algorithm):
     def _compute_cycles(self, pieces: Pieces, tiles: list[Tile], counts: Sequence[int]) -> float:
         c, units = self.correlation, [*counts[:-1], -(-counts[-1] // self.lanes)]
         line = units.pop(pieces.axis)
-        unaligned_load = 0.55 + self.lanes * self.itemsize / 128
+        # Many planes no longer fit the level-1 cache.
+        unaligned_load = (0.55 if c.inputs < 64 else 1.1) + self.lanes * self.itemsize / 128
         cycles = sum(
             count
             * (c.inputs * tile.cycles(pieces, unaligned_load) + 2 * tile.height * tile.outputs + 8)
@@ -221,7 +222,13 @@ class RowsGradient(_Rows, FilterGradient):
             _GradientSweep(tile._replace(totals=None), self.streamed_lines(tile))
             for tile in self.tiles
         )
-        routine = _GradientTask(Transfer.gather(self.correlation), self.pieces.axis, tiles)
+        routine = _GradientTask(
+            Transfer.gather(self.correlation),
+            self.pieces.axis,
+            tiles,
+            Clear(self.correlation.compute),
+            Clear(DOUBLE),
+        )
         stage = Stage(
             routine, tables, (x, dy, workspace), split.tasks, self.work, self.scratch.size
         )
@@ -418,6 +425,8 @@ class _GradientTask(Routine):
     gather: Transfer
     axis: int
     sweeps: tuple[_GradientSweep, ...]
+    clear: Clear
+    clear_part: Clear
 
     def emit(
         self, k: Function, tables: Pointer, task: Int, scratch: Pointer,
@@ -430,8 +439,12 @@ class _GradientTask(Routine):
         (first,), (groups,) = share.channels
         part = share.part_of(parts.of(DOUBLE)) + first * p.blocks * p.block_size
         totals = scratch.at_byte(p.totals_at, s.x.dtype)
-        clear(k, part, groups * p.blocks * p.block_size)
-        clear(k, totals, p.block_size * lanes)
+        self.clear_part.call(k, part, groups * p.blocks * p.block_size)
+        self.clear.call(k, totals, p.block_size * lanes)
+        plane = s.y_layout.channels.pitch
+        self.clear.call(
+            k, s.y + groups * p.outputs * plane, (p.blocks * tiles[0].outputs - p.outputs) * plane
+        )
 
         with share.boxes(rank) as (box, _):
             self.gather.call(k, s.x_layout, box, x, s.x, first * p.inputs, groups * p.inputs)

@@ -137,6 +137,11 @@ class Tiled(Algorithm):
         self.spreads = [Spread.dense(axis) for axis in c.axes]
         self.tile_spans = [s.tile * a.dilation for s, a in zip(tiling.schemes, c.axes, strict=True)]
 
+    @property
+    def cycles(self) -> float:
+        # Its many streams suffer more from a busy cache, and it takes longer to compile.
+        return 1.08 * super().cycles
+
     def count_tiles(self, box: Sequence[int]) -> int:
         return math.prod(map(_tiles, box, self.correlation.axes, self.tiling.schemes))
 
@@ -150,14 +155,7 @@ class Tiled(Algorithm):
 
     def patches(self, counts: Sequence[int], inputs: int, outputs: int) -> tuple[Patch, Patch]:
         c = self.correlation
-        x, y = (
-            Patch(
-                spreads, counts, round_up(channels, lanes), c.compute,
-                granules=self.tile_spans, zero_channels=total % lanes > 0,
-            )
-            for spreads, channels, total, lanes in (
-                (self.spreads, inputs, c.inputs, self.x_lanes),
-                ([Spread()] * self.rank, outputs, c.outputs, self.y_lanes),
-            )
-        )  # fmt: skip
+        spans, pointwise = self.tile_spans, [Spread()] * self.rank
+        x = Patch(self.spreads, counts, inputs, c.compute, granules=spans, padded_to=self.x_lanes)
+        y = Patch(pointwise, counts, outputs, c.compute, granules=spans, padded_to=self.y_lanes)
         return x, y

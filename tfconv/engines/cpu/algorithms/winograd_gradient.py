@@ -221,7 +221,7 @@ class _GradientTask(Routine):
                 totals = scratch.at_byte(p.totals_at, self.clear.dtype)
             with k.loop(panels) as panel:
                 direct = totals + (panel * p.block_size + points * p.plane_size)
-                k.call(self.clear, direct, taps * p.plane_size)
+                self.clear.call(k, direct, taps * p.plane_size)
 
             x_channel, dy_channel = group * p.inputs + first_input, group * p.outputs + first_output
             with share.boxes(rank) as (box, earlier):
@@ -231,7 +231,7 @@ class _GradientTask(Routine):
                     k, tiles, x_layout, box, dy_layout.pitches, inputs, outputs
                 )
                 with k.when(earlier.equals(0) & safe.equals(0)), k.loop(panels) as panel:
-                    k.call(self.clear, totals + panel * p.block_size, points * p.plane_size)
+                    self.clear.call(k, totals + panel * p.block_size, points * p.plane_size)
                 factors = self._transform(k, p, tiles, safe, (x_layout, dy_layout), inputs, outputs)
                 by_points = factors._replace(c=totals, accumulate=earlier)
                 repeats = Repeats(points, p.slot_step, p.slot_step, p.plane_size)

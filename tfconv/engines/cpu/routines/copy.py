@@ -129,20 +129,21 @@ def reduce_each(rows: list[Vec], combine: Callable[[Vec, Vec], Vec]) -> Vec:
 
 @attrs.frozen(cache_hash=True)
 class Clear(Routine):
-    """Writes zeros, of a dtype that arithmetic is done in."""
+    """Writes runs of zeros, of a dtype that arithmetic is done in."""
 
     dtype: np.dtype
 
-    def emit(self, k: Function, target: Pointer, count: Int) -> None:
-        target, lanes = target.of(self.dtype), k.machine.lanes(self.dtype)
-        with k.when(count >= lanes):
-            with k.loop(count - lanes, step=lanes) as cell:
-                (target + cell).store(k.zeros(lanes, self.dtype))
-            (target + (count - lanes)).store(k.zeros(lanes, self.dtype))
-        with k.when(count < lanes), k.loop(count) as cell:
-            (target + cell).store(k.zeros(1, self.dtype))
+    def call(
+        self, k: Function, target: Pointer, size: Index, runs: Index = 1, step: Index = 0
+    ) -> None:
+        k.call(self, target, size, runs, step)
 
-
-def clear(k: Function, target: Pointer, count: Index) -> None:
-    """The same, in line."""
-    Clear(target.dtype).emit(k, target, k.int(count))
+    def emit(self, k: Function, target: Pointer, size: Int, runs: Int, step: Int) -> None:
+        for width in sorted({k.machine.lanes(self.dtype), 4, 2, 1}, reverse=True):
+            with k.when(size >= width):
+                with k.loop(runs) as run:
+                    start, zeros = target.of(self.dtype) + run * step, k.zeros(width, self.dtype)
+                    with k.loop(size - width, step=width) as cell:
+                        (start + cell).store(zeros)
+                    (start + (size - width)).store(zeros)
+                k.leave()

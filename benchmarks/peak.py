@@ -45,7 +45,7 @@ def main() -> None:
     stage = job.Stage(Multiply(), job.Table.of([0]), (), TASKS, 1e7, CHAINS * machine.vector_bytes)
     run, scratch_bytes = job.Team(machine, threads).link([stage])
     data = np.random.default_rng(0).uniform(-1, 1, 16 * (CHAINS + 2)).astype(SINGLE)
-    peak = functools.partial(run, data, memory.borrow(scratch_bytes))
+    peak = functools.partial(run, data, data, data, memory.borrow(scratch_bytes))
 
     print(f"{processor()}, threads={threads}, algorithm=direct.\n")
     library = Library(Settings(threads=threads, algorithm="direct"))

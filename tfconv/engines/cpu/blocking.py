@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tfconv.engines.cpu.machine import Machine
 
+PARALLEL_CYCLES = 20_000  # below this, handing work to another core costs more than it saves
 TASK_CYCLES = 400  # to fetch a task, read its parameters and locate its box
 
 
@@ -42,6 +43,9 @@ def choose_box(
     """
     units = [-(-extent // granule) for extent, granule in zip(extents, granules, strict=True)]
 
+    if cost(extents).cycles < PARALLEL_CYCLES:
+        threads = 1
+
     def assess(box: tuple[int, ...]) -> _Cut:
         cycles, footprint = cost(box)
         cycles *= 1 + spill * max(footprint - 1, 0)
@@ -51,7 +55,7 @@ def choose_box(
         makespan = tasks * mean
         if threads > 1:
             # Cores run at uneven speeds, so a part of one task's time is lost at the end.
-            makespan = mean * (math.ceil(tasks / threads) + 0.15) + (cycles - mean) / 2
+            makespan = mean * (math.ceil(tasks / threads) + 0.08) + (cycles - mean) / 2
         return _Cut(box, tasks, tasks * mean, makespan, footprint)
 
     def cut_along(cut: _Cut, axis: int) -> _Cut:

@@ -12,11 +12,12 @@ import attrs
 import numpy as np
 
 from tfconv.engines.cpu import pool
+from tfconv.engines.cpu.blocking import PARALLEL_CYCLES
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine, compiler
 from tfconv.engines.cpu.machine import CACHE_LINE, Machine
 
-_PARALLEL_CYCLES = 20_000  # below this, handing work to another core costs more than it saves
-_GIL_CYCLES = 30_000  # below this, so does letting go of the GIL
+_GIL_CYCLES = 30_000  # below this, letting go of the GIL costs more than other threads gain
+STACK_SCRATCH_BYTES = 12 << 10  # a job that needs no more may be called without its scratch
 _SLICE_CYCLES = 200_000_000  # Ctrl-C is looked for about this often
 
 
@@ -93,7 +94,7 @@ class _Step(NamedTuple, Generic[N]):
 
 @attrs.frozen
 class _Entry(Routine):
-    """A METH_FASTCALL function of arrays, the last of them scratch, whose `self` is the job.
+    """A METH_FASTCALL function of three arrays and the scratch, whose `self` is the job.
 
     A call through ctypes, with the arrays' addresses fetched in Python, takes microseconds longer.
     """
@@ -106,7 +107,9 @@ class _Entry(Routine):
             return array.at_byte(self.data_offset)[0]
 
         header = k.read(_Header, data(job).pointer())
-        scratch = data(arrays[count - 1].pointer()) + header.first_share
+        on_stack = k.local(STACK_SCRATCH_BYTES // 8).address()
+        scratch = (count > 3).select(data(arrays[count - 1].pointer()), on_stack)
+        addresses = k.table([*(data(arrays[i].pointer()) for i in range(3)), scratch])
         pool.start_workers(k, header.pool.pointer(), header.threads, header.worker)
         python = [k.int(0)]
         with k.when(header.holds_gil.equals(0), carry=python):
@@ -115,10 +118,10 @@ class _Entry(Routine):
         with k.loop(header.stage_count) as position:
             step = k.read(_Step, header.stages.pointer(), position)
             places = (k.read(Operand, step.operands.pointer(), slot) for slot in range(3))
-            first, second, third = (data(arrays[p.array].pointer()) + p.byte for p in places)
+            first, second, third = (addresses[p.array] + p.byte for p in places)
             batch = pool.Batch(
                 step.task, step.parameters, first, second, third,
-                scratch, header.scratch_bytes, step.threads, header.pool,
+                scratch + header.first_share, header.scratch_bytes, step.threads, header.pool,
             )  # fmt: skip
             with k.loop(step.tasks, step=step.tasks_per_slice) as start:
                 stop = (start + step.tasks_per_slice).min(step.tasks)
@@ -166,7 +169,7 @@ class _JobArray(np.ndarray):
 
 
 class Job(NamedTuple):
-    """`run(*arrays, scratch)` runs the stages. The threads' shares follow its workspace."""
+    """`run(first, second, result, scratch)` runs the stages. The threads' shares follow its workspace."""
 
     run: Callable[..., object]
     scratch_bytes: int
@@ -184,7 +187,7 @@ class Team(NamedTuple):
         codes = [compiler.load(stage.routine, machine) for stage in stages]
         steps = []
         for stage, code in zip(stages, codes, strict=True):
-            team = max(min(threads, stage.tasks, int(2 * stage.cycles / _PARALLEL_CYCLES)), 1)
+            team = max(min(threads, stage.tasks, int(2 * stage.cycles / PARALLEL_CYCLES)), 1)
             per_slice = team * math.ceil(stage.tasks * _SLICE_CYCLES / max(stage.cycles, 1))
             operands = Table.of(*stage.operands, *[Operand(0)] * (3 - len(stage.operands)))
             steps.append(

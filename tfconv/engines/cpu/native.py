@@ -11,7 +11,7 @@ import numpy as np
 
 from tfconv.engines.cpu.algorithms.base import FilterGradient, Forward
 from tfconv.engines.cpu.correlation import Correlation, Phase
-from tfconv.engines.cpu.job import Arena, Job, Operand, Stage, Team
+from tfconv.engines.cpu.job import STACK_SCRATCH_BYTES, Arena, Job, Operand, Stage, Team
 from tfconv.engines.cpu.memory import Allocator, allocator, borrow, give_back
 from tfconv.engines.cpu.packing import Packing
 from tfconv.engines.protocol import Kernel
@@ -59,7 +59,12 @@ def _runner(job: Job, allocate: Allocator) -> Run:
         give_back(scratch)
         return (result,)
 
-    return run
+    def run_on_stack(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray]:
+        result = allocate()
+        native(first, second, result)
+        return (result,)
+
+    return run_on_stack if scratch_bytes <= STACK_SCRATCH_BYTES else run
 
 
 class _Placement(NamedTuple):

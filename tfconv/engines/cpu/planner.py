@@ -112,7 +112,7 @@ def _typical(correlation: Correlation) -> Correlation:
     """
     axes = [
         Span(
-            _coarse(a.extent), _coarse(a.positions), a.taps, a.stride, a.dilation, a.before,
+            _coarse(a.extent, a), _coarse(a.positions, a), a.taps, a.stride, a.dilation, a.before,
             a.x_step == 1, a.y_step == 1, a.w_step,
         )
         for a in correlation.axes
@@ -124,6 +124,6 @@ def _typical(correlation: Correlation) -> Correlation:
     )
 
 
-def _coarse(extent: int) -> int:
-    unit = 1 << extent.bit_length() - 4 if extent > 32 else 1
+def _coarse(extent: int, axis: Span) -> int:
+    unit = 1 << extent.bit_length() - 4 if extent > 32 * axis.dilation else 1
     return -(-extent // unit) * unit

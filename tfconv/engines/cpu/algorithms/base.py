@@ -128,7 +128,7 @@ class FilterGradient(Algorithm):
     def _choose_box(self, threads: int) -> tuple[tuple[int, ...], float]:
         """Threads that share the boxes need a part each. For a large filter, they share channels."""
         box, work = super()._choose_box(threads)
-        adding = threads * self.part_bytes / 2
+        adding = threads * self.part_bytes / 4
         *others, channels = self.extents
         share = round_up(-(-channels // threads), self.granules[-1])
         if adding < 0.03 * work or share >= channels:

@@ -38,6 +38,7 @@ from tfconv.engines.cpu.routines.sliding import Pieces, Tile
 # Each piece then has the offset of its weights, and a pointer for each of its cells.
 _LAST_PIECE = 4
 _LIST_HEAD = 5
+_PREFETCH_PIXELS = 8
 
 
 def applies(correlation: Correlation, machine: Machine) -> bool:
@@ -149,6 +150,8 @@ class _Depthwise(Algorithm):
         ]
         pixel_bytes = vectors * lanes * c.dtype.itemsize
         fetch = math.prod(cells) * (pixel_bytes + 64 * (vectors < self.extents[-1])) / 40
+        if width < c.positions[-1]:  # the first tiles of a row were not prefetched
+            fetch += math.prod(counts) * _PREFETCH_PIXELS * pixel_bytes / 8
         window = c.taps // c.axes[-1].taps * cells[-1] * pixel_bytes
         return Cost.of(
             self.machine, math.prod(counts) * row + fetch, window + c.terms * pixel_bytes
@@ -275,8 +278,8 @@ class _AcrossChannels(Routine, abc.ABC):
             )
             # Memory is the limit, so fetch what the next tile touches first while this one computes.
             for cell, slot in enumerate(slots):
-                (slot + y_step * height).prefetch()
-                self._cell(newest, cell, channel + x_step * height).prefetch()
+                (slot + y_step * _PREFETCH_PIXELS).prefetch()
+                self._cell(newest, cell, channel + x_step * _PREFETCH_PIXELS).prefetch()
             passes = weights.of(self.tile.dtype) + vector * p.vector_size
             self._vector(k, pieces, channel, passes, p.pass_size, slots)
 

@@ -80,6 +80,10 @@ class Direct(Forward):
             self.product = product_for(machine, c.compute, totals, c.outputs)
         self.planar = _is_planar(c) and not dots
         self.in_place = (c.y_channel_step == 1 or c.outputs == 1) and totals == c.dtype
+        # A matrix product on rows of whole vectors of the right dtype needs no patch.
+        unpadded = all(a.before == 0 and a.extent > (a.positions - 1) * a.stride for a in c.axes)
+        plain = c.taps == c.x_channel_step == 1 and c.inputs % self.depth == 0
+        self.reads_x = unpadded and plain and c.dtype == c.compute
         self.extents = (*c.positions, c.groups, c.outputs)
         self.granules = (*[1] * self.rank, 1, self.product.whole.columns)
 
@@ -87,6 +91,7 @@ class Direct(Forward):
         c, (*counts, groups, outputs) = self.correlation, box
         pixels = math.prod(counts)
         gather, x_bytes = self.x_cycles(_spreads(c, box), box, c.inputs, planar=self.planar)
+        gather *= 0.3 if self.reads_x else 1
         scatter, y_bytes = self.y_cycles(box, outputs, planar=False)
         w_bytes = c.terms * outputs * self.itemsize
         # The filter streams in from a far cache once per box.
@@ -119,11 +124,13 @@ class Direct(Forward):
                 results_at=scratch.take(0 if self.in_place else self.results.size, totals.itemsize),
                 rows_at=scratch.take(2 * math.prod(counts)),
                 streams_x=c.groups == 1
-                and packing.size * self.itemsize < self.machine.l2_bytes / 3,
+                and packing.size * self.itemsize < self.machine.l2_bytes / 1.9,
             )
         )
         scatter = None if self.in_place else Transfer.scatter(c, totals)
-        self.routine = _DirectTask(Transfer.gather(c), self.product, scatter)
+        self.routine = _DirectTask(
+            self.rank, c.dtype, None if self.reads_x else Transfer.gather(c), self.product, scatter
+        )
 
     def stage(self, exact: Correlation, x: Operand, packed: Operand, y: Operand) -> Stage:
         boxes, tasks = grid(self.extents_for(exact), self.box)
@@ -135,15 +142,17 @@ class Direct(Forward):
 
 @attrs.frozen(cache_hash=True)
 class _DirectTask(Routine):
-    gather: Transfer
+    rank: int
+    storage: np.dtype
+    gather: Transfer | None  # None where the product can read x itself
     product: Product
-    scatter: Transfer | None  # None where the product can write straight into y
+    scatter: Transfer | None  # None where it can write straight into y
 
     def emit(
         self, k: Function, tables: Pointer, task: Int, scratch: Pointer,
         x: Pointer, packed: Pointer, y: Pointer,
     ) -> None:  # fmt: skip
-        rank, panel = self.gather.rank, self.product.whole
+        rank, panel, x = self.rank, self.product.whole, x.of(self.storage)
         p = k.read(_Parameters, tables[0].pointer())
         box, channels = Box.locate(tables[1], rank + 2, task).split(rank)
         (first_group, first_output), (groups, outputs) = channels
@@ -152,15 +161,19 @@ class _DirectTask(Routine):
         results = scratch.at_byte(p.results_at, panel.totals)
 
         result_steps = y_layout.pitches if self.scatter else y_layout.array_steps
-        list_offsets(k, rows, box.counts, (0, x_layout.paces), (0, result_steps))
+        x_steps = (
+            x_layout.paces if self.gather else [w.stride * w.array_step for w in x_layout.walks]
+        )
+        list_offsets(k, rows, box.counts, (0, x_steps), (0, result_steps))
         streams = [k.int(0)]
         with k.when(p.streams_x > 0, carry=streams):
             following, _ = Box.locate(tables[1], rank + 2, task + 1).split(rank)
-            streams[0] = prefetch_streams(
-                k, x_layout.region(x.of(self.gather.copy.source), following)
-            )
+            streams[0] = prefetch_streams(k, x_layout.region(x, following))
         with k.loop(first_group + groups, start=first_group) as group:
-            self.gather.call(k, x_layout, box, x, patch, group * p.inputs, p.inputs)
+            if self.gather:
+                self.gather.call(k, x_layout, box, x, patch, group * p.inputs, p.inputs)
+            else:
+                patch = x + (dot(box.origins, x_steps) + group * p.inputs)
             channel = group * p.outputs + first_output
             if not self.scatter:
                 results = y.of(panel.totals) + (

@@ -74,7 +74,7 @@ class Winograd(Tiled, Forward):
         outward = tiles * -(-outputs // self.y_lanes) * self.tiling.cycles["A"]
         products = points * self.product.cycles(tiles, c.inputs, outputs, guard.CHANNEL_BLOCK)
         stream = points * c.inputs * outputs * itemsize / self._bytes_per_cycle
-        cycles = inward + max(products, stream) + 0.25 * min(products, stream) + outward + scatter
+        cycles = inward + max(products, stream) + 0.5 * min(products, stream) + outward + scatter
         slot_bytes = points * tiles * max(c.inputs, outputs) * itemsize
         return Cost.of(self.machine, groups * cycles, x_bytes + y_bytes + slot_bytes)
 

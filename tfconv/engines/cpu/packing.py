@@ -51,13 +51,24 @@ class Repeat(NamedTuple):
     packed_step: int | np.ndarray
 
 
+class Runs(NamedTuple):
+    start: int
+    size: int
+    times: int
+    step: int
+
+    @classmethod
+    def last(cls, blocks: int, size: int, groups: int) -> Runs:
+        """The last block of each group."""
+        return cls((blocks - 1) * size, size, groups, blocks * size)
+
+
 def moves(filter_offsets: np.ndarray, packed_offsets: np.ndarray, *repeats: Repeat) -> np.ndarray:
     """A row for each pair of offsets: the corners of a three-dimensional block, and its shape."""
     fields = [filter_offsets, packed_offsets, *(field for repeat in repeats for field in repeat)]
     return np.stack(np.broadcast_arrays(*fields), axis=-1).reshape(-1, len(fields))
 
 
-_ZEROS_PER_TASK = 1 << 15
 _MOVE_FIELDS = 11
 _REVERSED = (1, 0, 2, 4, 3, 5, 7, 6, 8, 10, 9)  # the same move with its two sides exchanged
 
@@ -73,8 +84,9 @@ class Packing(abc.ABC):
     def size(self) -> int: ...
 
     @property
-    @abc.abstractmethod
-    def has_padding(self) -> bool: ...
+    def padding(self) -> Runs | None:
+        """Runs of cells that hold all the padding."""
+        return None
 
     @abc.abstractmethod
     def moves(self) -> np.ndarray: ...
@@ -82,8 +94,9 @@ class Packing(abc.ABC):
     def pack(self, source: Operand, packed: Operand) -> list[Stage]:
         copy = Copy(self.filter.dtype, self.filter.compute)
         stages = [_rearrange(self, copy, reverse=False)._replace(operands=(source, packed))]
-        if self.has_padding:
-            stages.insert(0, fill_with_zeros(packed, self.size, self.filter.compute))
+        if runs := self.padding:
+            zeros = _Zeros(Clear(self.filter.compute))
+            stages.insert(0, Stage(zeros, Table.of(runs), (packed,), 1, runs.size * runs.times / 4))
         return stages
 
     def unpack(self, packed: Operand, dtype: np.dtype, target: Operand) -> Stage:
@@ -115,8 +128,11 @@ class Panels(Packing):
         return self.filter.groups * self.panels * self.panel_size
 
     @property
-    def has_padding(self) -> bool:
-        return self.filter.outputs % self.width > 0 or self.filter.inputs % self.depth > 0
+    def padding(self) -> Runs | None:
+        w = self.filter
+        if w.inputs % self.depth:
+            return Runs(0, self.size, 1, 0)
+        return Runs.last(self.panels, self.panel_size, w.groups) if w.outputs % self.width else None
 
     def moves(self) -> np.ndarray:
         w, taps = self.filter, self.filter.tap_offsets()
@@ -176,19 +192,12 @@ class _Rearrange(Routine):
                 k.call(self.copy, from_, to, *block)
 
 
-def fill_with_zeros(target: Operand, size: int, dtype: np.dtype) -> Stage:
-    tasks = -(-size // _ZEROS_PER_TASK)
-    return Stage(_Zeros(Clear(dtype)), Table.of([size]), (target,), tasks, size / 4)
-
-
 @attrs.frozen(cache_hash=True)
 class _Zeros(Routine):
     clear: Clear
 
     hot = False
 
-    def emit(self, k: Function, size: Pointer, task: Int, _: Pointer, target: Pointer) -> None:
-        start = task * _ZEROS_PER_TASK
-        self.clear.call(
-            k, target.of(self.clear.dtype) + start, (size[0] - start).min(_ZEROS_PER_TASK)
-        )
+    def emit(self, k: Function, table: Pointer, _: Int, __: Pointer, target: Pointer) -> None:
+        start, *runs = k.read(Runs, table)
+        self.clear.call(k, target.of(self.clear.dtype) + start, *runs)

@@ -95,7 +95,9 @@ class Algorithm(abc.ABC):
             row = 1.3 * run * runs
         # The array is in a far cache at best, where each break in a stream costs a wait.
         if steps[0] == 1:
-            breaks = pixels if channels < all_channels else 3
+            # The groups of a task take turns on the same lines.
+            share = 1 if self.correlation.groups == 1 else 0.3
+            breaks = share * pixels if channels < all_channels else 3
         else:
             breaks = channels * (0.3 if pixels >= self.correlation.axes[-1].positions else 1)
         row += channels * pixels * itemsize / 9 + 35 * breaks

@@ -15,7 +15,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple
+from typing import ClassVar, Generic, NamedTuple
 
 import attrs
 import numpy as np
@@ -23,7 +23,7 @@ import numpy as np
 from tfconv.engines.cpu.algorithms import partials
 from tfconv.engines.cpu.algorithms.base import Algorithm, FilterGradient, Forward, Stages
 from tfconv.engines.cpu.blocking import Cost
-from tfconv.engines.cpu.codegen import Bool, Function, Int, N, Pointer, Routine, Vec
+from tfconv.engines.cpu.codegen import INDEX, Bool, Function, Int, N, Pointer, Routine, Vec
 from tfconv.engines.cpu.codegen.function import Carry, dot
 from tfconv.engines.cpu.correlation import DOUBLE, Correlation, Span
 from tfconv.engines.cpu.job import Arena, Operand, Stage, Table
@@ -43,7 +43,7 @@ _PREFETCH_PIXELS = 8
 
 def applies(correlation: Correlation, machine: Machine) -> bool:
     c = correlation
-    narrow = c.groups > 1 and c.inputs == c.outputs < machine.lanes(c.compute)
+    narrow = c.groups > 1 and c.inputs == c.outputs <= machine.lanes(c.compute)
     return narrow and c.x_channel_step == c.y_channel_step == 1
 
 
@@ -65,10 +65,6 @@ class _Vectors(Packing):
     @property
     def size(self) -> int:
         return self.vectors * self.vector_size
-
-    @property
-    def has_padding(self) -> bool:
-        return False
 
     def moves(self) -> np.ndarray:
         w, width = self.filter, self.filter.inputs
@@ -111,8 +107,8 @@ class _Depthwise(Algorithm):
         self.channels = c.groups * c.inputs
         self.pieces = Pieces.along(c.axes, self.rank - 1, 1, machine.registers // 2 - 1)
         longest, widest = max(self.pieces.counts), machine.lanes(c.compute)
-        # Rows of 7, 14 and 28 are common enough to have a tile of their own.
-        height = 7 if c.positions[-1] % 7 == 0 and c.positions[-1] % 8 else 8
+        # Whichever covers a row in fewer steps, so that widths of 7, 14 and 28 leave nothing over.
+        height = min((8, 7), key=lambda h: sum(sliding.cover(c.positions[-1], sliding.heights(h))))
         if longest <= 3 and machine.vector_bytes < CACHE_LINE and self.channels >= 4 * widest:
             widest, height = 2 * widest, 4  # short pieces leave the registers to use whole lines
         elif longest == 1:
@@ -141,7 +137,7 @@ class _Depthwise(Algorithm):
                     + 2 * tile.height
                 )
             )
-            + count * (60 + 2 * self._pointers(tile.height))
+            + count * (60 + 0.8 * self._pointers(tile.height))
             for tile, count in zip(self.tiles, sliding.cover(width, heights), strict=True)
         )
         # What the rows of a window cover should stay in cache until the next row needs it.
@@ -177,7 +173,7 @@ class _Depthwise(Algorithm):
                 pieces=Table.of(*pieces),
                 piece_count=sum(self.pieces.counts.values()),
                 zeros_at=scratch.take(self.channels, c.compute.itemsize),
-                pointers_at=scratch.take(_LIST_HEAD + self._pointers(tile.height)),
+                pointers_at=scratch.take(_LIST_HEAD + self._pointers(tile.height) + 4),
                 totals_at=scratch.size,
             )
         )
@@ -237,6 +233,11 @@ class _Locate(Routine):
         head = scratch.at_byte(p.pointers_at)
         for field in range(_LIST_HEAD):
             head[field] = 0
+        four = functools.partial(Int.splat, lanes=4, dtype=INDEX)
+        byte_step = last.stride * last.x_step * self.dtype.itemsize
+        column_lanes, byte_lanes = (
+            k.vector(range(4), INDEX) * four(s) for s in (last.stride, byte_step)
+        )
         end = [k.int(_LIST_HEAD)]
         with k.loop(p.piece_count, carry=end) as number:
             fields = p.pieces.pointer() + number * (len(_Piece._fields) + self.rank)
@@ -248,12 +249,13 @@ class _Locate(Routine):
                 pixel = x.of(self.dtype) + dot(first, [axis.x_step for axis in axes])
                 head[piece.kind] += 1
                 head[_LAST_PIECE], head[end[0]] = end[0], piece.weights_at
-                with k.loop(height + piece.length - 1) as cell:
-                    moved = cell * last.stride
-                    real = (column + moved).within(last.extent)
-                    head[end[0] + 1 + cell] = real.select(
-                        pixel + moved * last.x_step, zeros
-                    ).address()
+                # Four at a time. What runs over is overwritten by the next piece.
+                state = [four(column) + column_lanes, four(pixel.address()) + byte_lanes]
+                with k.loop(height + piece.length - 1, step=4, carry=state) as cell:
+                    real = ~(state[0] < 0) & (state[0] < four(last.extent))
+                    (head + end[0] + 1 + cell).store(real.select(state[1], four(zeros.address())))
+                    state[0] += four(4 * last.stride)
+                    state[1] += four(4 * byte_step)
                 end[0] += height + piece.length
 
 
@@ -354,6 +356,8 @@ class _Task(Routine):
     tiles: tuple[_AcrossChannels, ...]
     clear: Clear
 
+    may_overlap: ClassVar[bool] = False
+
     def _visit(
         self, k: Function, tables: Pointer, scratch: Pointer, box: Box, vectors: Box,
         x: Pointer, weights: Pointer, y: Pointer, after_tile: Callable[[], None] = lambda: None,
@@ -370,7 +374,11 @@ class _Task(Routine):
             for routine in self.tiles:
                 height = routine.tile.height
                 end = stop - (stop - start) % height
-                with k.loop(end, start=start, step=height) as column:
+                if self.may_overlap and routine is self.tiles[0]:
+                    # Computing a few pixels twice beats two or more short tiles.
+                    end = ((end > start) & (stop - end > height // 4)).select(stop, end)
+                with k.loop(end, start=start, step=height) as next_column:
+                    column = next_column.min(stop - height)
                     k.call(self.locate, tables, scratch, x, k.table([*row, column]), height)
                     pixel = y.of(routine.storage) + dot([*row, column], steps)
                     k.call(
@@ -397,6 +405,8 @@ class _Task(Routine):
 
 @attrs.frozen(cache_hash=True)
 class _DepthwiseTask(_Task):
+    may_overlap = True
+
     def emit(
         self, k: Function, tables: Pointer, task: Int, scratch: Pointer,
         x: Pointer, packed: Pointer, y: Pointer,

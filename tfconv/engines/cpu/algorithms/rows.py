@@ -18,7 +18,7 @@ from tfconv.engines.cpu.codegen.values import bits_dtype
 from tfconv.engines.cpu.correlation import DOUBLE, Correlation
 from tfconv.engines.cpu.job import Arena, Operand, Stage, Table
 from tfconv.engines.cpu.machine import CACHE_LINE, Machine
-from tfconv.engines.cpu.packing import Filter, Packing, Repeat, moves
+from tfconv.engines.cpu.packing import Filter, Packing, Repeat, Runs, moves
 from tfconv.engines.cpu.patch import (
     Box,
     Layout,
@@ -55,8 +55,9 @@ class _Blocks(Packing):
         return self.filter.groups * self.blocks * self.block_size
 
     @property
-    def has_padding(self) -> bool:
-        return self.filter.outputs % self.width > 0
+    def padding(self) -> Runs | None:
+        w = self.filter
+        return Runs.last(self.blocks, self.block_size, w.groups) if w.outputs % self.width else None
 
     def moves(self) -> np.ndarray:
         w, taps, start, parts = self.filter, self.filter.tap_offsets(), 0, []
@@ -207,6 +208,8 @@ class Rows(_Rows, Forward):
 class RowsGradient(_Rows, FilterGradient):
     def cost(self, box: Sequence[int]) -> Cost:
         c, (cycles, footprint) = self.correlation, super().cost(box)
+        # Each piece also loads and stores its totals, which short ones do not make up for.
+        cycles *= 1.05 + 2 / (self.tiles[0].height * max(self.pieces.counts) ** 0.5)
         return Cost(cycles + box[-1] * (3 * c.terms * c.outputs + 40), footprint)
 
     def lay_out(self) -> None:

@@ -55,8 +55,8 @@ class Winograd(Tiled, Forward):
         self.granules = (*self.tile_spans, 1, self.product.width)
         self._constant_filter = constant_filter
         self._filter_bytes = tiling.points * c.groups * c.inputs * c.outputs * self.itemsize
-        far = self._filter_bytes > 12 << 20
-        self._bytes_per_cycle = 4 if far else 12
+        self._far = self._filter_bytes > 12 << 20
+        self._bytes_per_cycle = 4 if self._far else 12
 
     @property
     def cycles(self) -> float:
@@ -64,7 +64,7 @@ class Winograd(Tiled, Forward):
             return super().cycles
         vectors = self._filter_bytes / self.tiling.points / self.machine.vector_bytes
         transform = vectors * self.tiling.cycles["G"]
-        return super().cycles + transform + 1.5 * self._filter_bytes / self._bytes_per_cycle
+        return super().cycles + transform + self._filter_bytes * (0.4 if self._far else 0.03)
 
     def cost(self, box: Sequence[int]) -> Cost:
         c, (*counts, groups, outputs) = self.correlation, box

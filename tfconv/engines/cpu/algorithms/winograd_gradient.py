@@ -92,7 +92,7 @@ class WinogradGradient(Tiled, FilterGradient):
     def cycles(self) -> float:
         c = self.correlation
         vectors = c.groups * c.inputs * -(-c.outputs // self.y_lanes)
-        inverse = self.tiling.cycles["G.T"] + 3 * self.planes
+        inverse = self.tiling.cycles["G.T"] + 2 * self.planes
         return super().cycles + vectors * inverse
 
     def cost(self, box: Sequence[int]) -> Cost:
@@ -108,7 +108,7 @@ class WinogradGradient(Tiled, FilterGradient):
             points * itemsize * n for n in (tiles * (inputs + outputs), inputs * outputs)
         )
         cycles = groups * (x_cycles + dy_cycles + products + (total_bytes + slot_bytes) / 16)
-        return Cost.of(self.machine, cycles, x_bytes + dy_bytes + slot_bytes + total_bytes)
+        return Cost.of(self.machine, cycles, x_bytes + dy_bytes + slot_bytes + 3 * total_bytes)
 
     def lay_out(self) -> None:
         c, (*counts, _, inputs, outputs), width = self.correlation, self.box, self.product.width

@@ -35,6 +35,9 @@ class Kernel:
     run: Callable[..., tuple[Buffer, ...]]
     algorithm: str
     preparations: Mapping[int, Preparation] = attrs.field(factory=dict)
+    # Where the engine offers it: the same as `run`, but it takes the operands and then a buffer to
+    # write each result into. Those hold anything, and overlap no operand.
+    write: Callable[..., object] | None = None
 
 
 class Engine(Protocol):

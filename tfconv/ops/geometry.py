@@ -8,6 +8,8 @@ import math
 import attrs
 import numpy as np
 
+from tfconv.ops.expression import Expression
+
 
 class Primitive(enum.Enum):
     """The partial derivatives of the sum of x[o * stride + j * dilation - before] * w[j] * dy[o].
@@ -98,3 +100,9 @@ class Convolution:
     result_shape: tuple[int, ...]
     # Whether preparing the filter is paid once rather than on every run.
     constant_filter: bool = False
+    # What is applied to the result of a forward pass or an input gradient. Its first input is that
+    # result, its only result has the same shape and dtype, and its other inputs are more operands
+    # of the kernel, after the usual two. `epilogue_shapes` are theirs: each is the result's, or has
+    # one cell, or one cell per channel, and has the result's rank.
+    epilogue: Expression | None = None
+    epilogue_shapes: tuple[tuple[int, ...], ...] = ()

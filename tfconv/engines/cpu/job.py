@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple
@@ -15,6 +16,7 @@ from tfconv.engines.cpu import pool
 from tfconv.engines.cpu.blocking import PARALLEL_CYCLES
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine, compiler
 from tfconv.engines.cpu.machine import CACHE_LINE, Machine
+from tfconv.engines.cpu.pool import FIRST, Operand, Step
 
 _GIL_CYCLES = 30_000  # below this, letting go of the GIL costs more than other threads gain
 STACK_SCRATCH_BYTES = 12 << 10  # a job that needs no more may be called without its scratch
@@ -54,13 +56,6 @@ class Arena:
         return offset
 
 
-class Operand(NamedTuple):
-    """A place in one of the arrays that a job is called with."""
-
-    array: int
-    byte: int = 0
-
-
 class Stage(NamedTuple):
     """Calls `routine(parameters, index, scratch, *operands)` for each index below `tasks`."""
 
@@ -70,6 +65,7 @@ class Stage(NamedTuple):
     tasks: int
     cycles: float
     scratch_bytes: int = 0
+    prologue: Sequence[Stage] = ()  # what each thread runs for itself before its first task
 
 
 class _Header(NamedTuple, Generic[N]):
@@ -83,15 +79,6 @@ class _Header(NamedTuple, Generic[N]):
     worker: N
 
 
-class _Step(NamedTuple, Generic[N]):
-    task: N
-    parameters: N
-    tasks: N
-    tasks_per_slice: N
-    threads: N
-    operands: N
-
-
 @attrs.frozen
 class _Entry(Routine):
     """A METH_FASTCALL function of three arrays and the scratch, whose `self` is the job.
@@ -101,6 +88,7 @@ class _Entry(Routine):
 
     # An array's data pointer directly follows the object header: this is NumPy's stable ABI.
     data_offset: int = object.__basicsize__
+    run_tasks: pool.RunTasks = attrs.Factory(pool.RunTasks)
 
     def emit(self, k: Function, job: Pointer, arrays: Pointer, count: Int) -> Int:
         def data(array: Pointer) -> Int:
@@ -109,24 +97,23 @@ class _Entry(Routine):
         header = k.read(_Header, data(job).pointer())
         on_stack = k.local(STACK_SCRATCH_BYTES // 8).address()
         scratch = (count > 3).select(data(arrays[count - 1].pointer()), on_stack)
-        addresses = k.table([*(data(arrays[i].pointer()) for i in range(3)), scratch])
+        addresses = k.table([*(data(arrays[i].pointer()) for i in range(3)), scratch, 0])
         pool.start_workers(k, header.pool.pointer(), header.threads, header.worker)
         python = [k.int(0)]
         with k.when(header.holds_gil.equals(0), carry=python):
             python[0] = k.call("PyEval_SaveThread")
 
         with k.loop(header.stage_count) as position:
-            step = k.read(_Step, header.stages.pointer(), position)
-            places = (k.read(Operand, step.operands.pointer(), slot) for slot in range(3))
-            first, second, third = (addresses[p.array] + p.byte for p in places)
+            record = header.stages.pointer() + position * len(Step._fields)
+            step, shares = k.read(Step, record), scratch + header.first_share
             batch = pool.Batch(
-                step.task, step.parameters, first, second, third,
-                scratch + header.first_share, header.scratch_bytes, step.threads, header.pool,
+                record.address(), addresses.address(), shares, header.scratch_bytes,
+                step.threads, header.pool,
             )  # fmt: skip
             with k.loop(step.tasks, step=step.tasks_per_slice) as start:
                 stop = (start + step.tasks_per_slice).min(step.tasks)
                 pool.run_batch(k, batch, start, stop)
-                with k.when(step.tasks_per_slice <= step.tasks):
+                with k.when(step.checks_signals > 0):
                     k.call("PyEval_RestoreThread", python[0])
                     # It returns a C int, of which the low bit tells -1 from 0.
                     with k.when((k.call("PyErr_CheckSignals") % 2).equals(1)):
@@ -169,7 +156,7 @@ class _JobArray(np.ndarray):
 
 
 class Job(NamedTuple):
-    """`run(first, second, result, scratch)` runs the stages. The threads' shares follow its workspace."""
+    """`run(first, second, result, scratch)`. The scratch is the workspace, then each thread's."""
 
     run: Callable[..., object]
     scratch_bytes: int
@@ -184,29 +171,42 @@ class Team(NamedTuple):
     def link(self, stages: Sequence[Stage], workspace_bytes: int = 0) -> Job:
         machine, threads = self
         method, worker = _runtime(machine)
-        codes = [compiler.load(stage.routine, machine) for stage in stages]
-        steps = []
-        for stage, code in zip(stages, codes, strict=True):
+        codes: list[compiler.Code] = []
+
+        def step(stage: Stage, *, checks_signals: bool = False) -> Step[int]:
+            codes.append(code := compiler.load(stage.routine, machine))
             team = max(min(threads, stage.tasks, int(2 * stage.cycles / PARALLEL_CYCLES)), 1)
-            per_slice = team * math.ceil(stage.tasks * _SLICE_CYCLES / max(stage.cycles, 1))
-            operands = Table.of(*stage.operands, *[Operand(0)] * (3 - len(stage.operands)))
-            steps.append(
-                _Step(code.address, stage.parameters, stage.tasks, per_slice, team, operands)
+            return Step(
+                task=code.address,
+                parameters=stage.parameters,
+                operands=Table.of(*stage.operands, *[FIRST] * (3 - len(stage.operands))),
+                tasks=stage.tasks,
+                threads=team,
+                tasks_per_slice=team
+                * math.ceil(stage.tasks * _SLICE_CYCLES / max(stage.cycles, 1)),
+                checks_signals=checks_signals,
+                prologue=Table.of(*map(step, stage.prologue)) if stage.prologue else 0,
+                prologue_steps=len(stage.prologue),
             )
-        team = max((step.threads for step in steps), default=1)
-        scratch_bytes = max((stage.scratch_bytes for stage in stages), default=0)
+
+        ends = [0.0, *itertools.accumulate(stage.cycles for stage in stages)]
+        steps = [
+            step(stage, checks_signals=start // _SLICE_CYCLES < end // _SLICE_CYCLES)
+            for stage, (start, end) in zip(stages, itertools.pairwise(ends), strict=True)
+        ]
+        team = max(step.threads for step in steps)
+        scratch_bytes = max(stage.scratch_bytes for stage in stages)
         first_share = -(-workspace_bytes // CACHE_LINE) * CACHE_LINE
-        holds_gil = sum(stage.cycles for stage in stages) < _GIL_CYCLES
         header = Table.of(
             _Header(
-                Table.of(*steps),
-                len(steps),
-                team,
-                first_share,
-                scratch_bytes,
-                holds_gil,
-                pool.ADDRESS,
-                worker,
+                stages=Table.of(*steps),
+                stage_count=len(steps),
+                threads=team,
+                first_share=first_share,
+                scratch_bytes=scratch_bytes,
+                holds_gil=ends[-1] < _GIL_CYCLES,
+                pool=pool.ADDRESS,
+                worker=worker,
             )
         )
         job = header.array.view(_JobArray)

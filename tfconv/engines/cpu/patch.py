@@ -18,7 +18,7 @@ import numpy as np
 
 from tfconv.engines.cpu.codegen import Function, Index, Int, N, Pointer, Routine
 from tfconv.engines.cpu.codegen.function import dot
-from tfconv.engines.cpu.correlation import Correlation, Span
+from tfconv.engines.cpu.correlation import Correlation, Span, dense_steps
 from tfconv.engines.cpu.job import Table
 from tfconv.engines.cpu.machine import CACHE_LINE
 from tfconv.engines.cpu.routines.copy import Clear, Copy
@@ -164,10 +164,17 @@ def outer_sum(offsets_per_axis: Iterable[Sequence[int] | np.ndarray]) -> np.ndar
     return total
 
 
-def grid(positions: Sequence[int], box: Sequence[int]) -> tuple[Table, int]:
-    """The table that `Box.locate` reads, and the number of boxes."""
-    counts = [-(-extent // size) for extent, size in zip(positions, box, strict=True)]
-    return Table.of(*zip(positions, box, counts, strict=True)), math.prod(counts)
+def grid(extents: Sequence[int], box: Sequence[int], slowest: int = 0) -> tuple[Table, int]:
+    """The table that `Box.locate` reads, and the number of boxes.
+
+    Boxes are numbered in C order, but for the axis `slowest`.
+    """
+    counts = [-(-extent // size) for extent, size in zip(extents, box, strict=True)]
+    others = list(counts)
+    others[slowest] = 1
+    periods = dense_steps(others, 1)
+    periods[slowest] = math.prod(others)
+    return Table.of(*zip(extents, box, counts, periods, strict=True)), math.prod(counts)
 
 
 class Box(NamedTuple):
@@ -178,14 +185,12 @@ class Box(NamedTuple):
 
     @classmethod
     def locate(cls, grid: Int, rank: int, index: Int) -> Box:
-        origins: list[Int] = []
-        counts: list[Int] = []
-        for axis in reversed(range(rank)):
-            extent, size, boxes = (grid.pointer()[3 * axis + field] for field in range(3))
-            index, position = divmod(index, boxes)
-            origins.insert(0, position * size)
-            counts.insert(0, (extent - origins[0]).min(size))
-        return cls(origins, counts)
+        box = cls([], [])
+        for axis in range(rank):
+            extent, size, boxes, period = (grid.pointer()[4 * axis + field] for field in range(4))
+            box.origins.append(index // period % boxes * size)
+            box.counts.append((extent - box.origins[-1]).min(size))
+        return box
 
     def split(self, rank: int) -> tuple[Box, Box]:
         """The first axes and the rest."""

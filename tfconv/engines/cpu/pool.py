@@ -10,12 +10,12 @@ from __future__ import annotations
 
 import ctypes
 import os
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import attrs
 import numpy as np
 
-from tfconv.engines.cpu.codegen import Function, Int, Pointer, Routine
+from tfconv.engines.cpu.codegen import Function, Index, Int, N, Pointer, Routine
 
 MOST_THREADS = 256
 _SPINS = 8192  # 0.1 to 0.3 ms of pauses: enough to bridge the Python between two kernels
@@ -36,34 +36,83 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _state.fill(0))
 
 
-class Batch(NamedTuple):
-    """Tasks to run, each as `task(parameters, index, scratch, first, second, third)`."""
+class Operand(NamedTuple):
+    """A place in one of a job's buffers."""
 
-    task: Int
-    parameters: Int
-    first: Int
-    second: Int
-    third: Int
+    buffer: int
+    byte: int = 0
+
+
+# The arrays that a job is called with, the scratch that its stages share, and a thread's own.
+FIRST, SECOND, RESULT, WORKSPACE, OWN = map(Operand, range(5))
+
+
+class Step(NamedTuple, Generic[N]):
+    """Tasks to run, each as `task(parameters, index, own scratch, *three operands)`."""
+
+    task: N
+    parameters: N
+    operands: N
+    tasks: N
+    threads: N
+    tasks_per_slice: N
+    checks_signals: N
+    prologue: N  # steps that each thread runs in full, for itself, before its first task
+    prologue_steps: N
+
+
+class Batch(NamedTuple):
+    step: Int
+    buffers: Int  # the addresses of all but OWN
     scratch: Int
     scratch_bytes: Int
     threads: Int
     pool: Int
 
-    def run(self, k: Function, index: Int, thread: Int | int) -> None:
-        scratch = self.scratch + thread * self.scratch_bytes
-        k.call(self.task, self.parameters, index, scratch, self.first, self.second, self.third)
 
-    def drain(self, k: Function, thread: Int) -> None:
-        with k.loop(self.threads) as turn:
-            share = self.pool.pointer() + (thread + turn) % self.threads * _SLOT
-            with k.repeat() as stop_if:
-                index = (share + _NEXT).fetch_add(1)
-                stop_if(index >= share[_END])
-                self.run(k, index, thread)
+@attrs.frozen
+class RunTasks(Routine):
+    """Runs a range of a batch's tasks, after its prologue if they are this thread's first."""
+
+    def emit(
+        self, k: Function, posted: Pointer, thread: Int, start: Int, stop: Int, earlier: Int
+    ) -> None:
+        batch = k.read(Batch, posted)
+        own = batch.scratch + thread * batch.scratch_bytes
+
+        def run(step: Step[Int], start: Index, stop: Int) -> None:
+            places = (k.read(Operand, step.operands.pointer(), slot) for slot in range(3))
+            operands = [
+                k.int(buffer).equals(OWN.buffer).select(own, batch.buffers.pointer()[buffer]) + byte
+                for buffer, byte in places
+            ]
+            with k.loop(stop, start=start) as index:
+                k.call(step.task, step.parameters, index, own, *operands)
+
+        main = k.read(Step, batch.step.pointer())
+        with k.when(earlier.equals(0)), k.loop(main.prologue_steps) as position:
+            step = k.read(Step, main.prologue.pointer(), position)
+            run(step, 0, step.tasks)
+        run(main, start, stop)
+
+
+def _drain(k: Function, posted: Pointer, thread: Int) -> None:
+    batch, done = k.read(Batch, posted), k.table([0])
+    with k.loop(batch.threads) as turn:
+        share = batch.pool.pointer() + (thread + turn) % batch.threads * _SLOT
+        with k.repeat() as stop_if:
+            index = (share + _NEXT).fetch_add(1)
+            stop_if(index >= share[_END])
+            k.call(RunTasks(), posted, thread, index, index + 1, done[0])
+            done[0] = 1
 
 
 @attrs.frozen
 class Worker(Routine):
+    run_tasks: RunTasks = attrs.Factory(RunTasks)
+
+    hot = False
+
     def emit(self, k: Function, slot: Pointer) -> None:
         state = slot + _STATE
         with k.repeat():
@@ -74,7 +123,7 @@ class Worker(Routine):
                 with k.when(state.replace(_IDLE, _ASLEEP)):
                     k.call("PyThread_acquire_lock", slot[_LOCK], 1)
             with k.when(state.replace(_POSTED, _WORKING)):
-                k.read(Batch, slot[_BATCH].pointer()).drain(k, slot[_THREAD])
+                _drain(k, slot[_BATCH].pointer(), slot[_THREAD])
                 state.exchange(_IDLE)
 
 
@@ -105,21 +154,21 @@ def run_batch(k: Function, batch: Batch, start: Int, stop: Int) -> None:
     with k.when(shared[0], carry=shared):
         shared[0] = (pool + _TAKEN).replace(0, 1)
 
-    with k.when(~shared[0]), k.loop(stop, start=start) as index:
-        batch.run(k, index, 0)
+    posted = k.table(batch)
+    with k.when(~shared[0]):
+        k.call(RunTasks(), posted, 0, start, stop, 0)
 
     with k.when(shared[0]):
-        posted = k.table(batch).address()
         with k.loop(batch.threads) as thread:
             slot = pool + thread * _SLOT
             slot[_NEXT] = start + (stop - start) * thread // batch.threads
             slot[_END] = start + (stop - start) * (thread + 1) // batch.threads
         with k.loop(batch.threads, start=1) as thread:
             slot = pool + thread * _SLOT
-            slot[_BATCH] = posted
+            slot[_BATCH] = posted.address()
             with k.when((slot + _STATE).exchange(_POSTED).equals(_ASLEEP)):
                 k.call("PyThread_release_lock", slot[_LOCK])
-        batch.drain(k, k.int(0))
+        _drain(k, posted, k.int(0))
         with k.loop(batch.threads, start=1) as thread:
             _dismiss(k, pool + thread * _SLOT)
         (pool + _TAKEN).exchange(0)

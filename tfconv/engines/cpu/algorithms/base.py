@@ -10,10 +10,11 @@ from typing import NamedTuple, Self
 
 from tfconv.engines.cpu.blocking import Cost, choose_box
 from tfconv.engines.cpu.correlation import Correlation
-from tfconv.engines.cpu.job import Operand, Stage
+from tfconv.engines.cpu.job import Stage
 from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.packing import Packing
 from tfconv.engines.cpu.patch import Spread, round_up
+from tfconv.engines.cpu.pool import Operand
 
 
 class Algorithm(abc.ABC):
@@ -128,7 +129,7 @@ class FilterGradient(Algorithm):
         return c.groups * c.terms * c.outputs * self.itemsize
 
     def _choose_box(self, threads: int) -> tuple[tuple[int, ...], float]:
-        """Threads that share the boxes need a part each. For a large filter, they share channels."""
+        """Threads that share the boxes need a part each, so a large filter is shared instead."""
         box, work = super()._choose_box(threads)
         adding = threads * self.part_bytes / 4
         *others, channels = self.extents

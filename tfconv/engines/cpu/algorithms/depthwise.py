@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import abc
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import ClassVar, Generic, NamedTuple
@@ -23,13 +22,14 @@ import numpy as np
 from tfconv.engines.cpu.algorithms import partials
 from tfconv.engines.cpu.algorithms.base import Algorithm, FilterGradient, Forward, Stages
 from tfconv.engines.cpu.blocking import Cost
-from tfconv.engines.cpu.codegen import INDEX, Bool, Function, Int, N, Pointer, Routine, Vec
+from tfconv.engines.cpu.codegen import INDEX, Bool, Function, Index, Int, N, Pointer, Routine, Vec
 from tfconv.engines.cpu.codegen.function import Carry, dot
 from tfconv.engines.cpu.correlation import DOUBLE, Correlation, Span
-from tfconv.engines.cpu.job import Arena, Operand, Stage, Table
+from tfconv.engines.cpu.job import Arena, Stage, Table
 from tfconv.engines.cpu.machine import CACHE_LINE, Machine
 from tfconv.engines.cpu.packing import Filter, Packing, Repeat, moves
 from tfconv.engines.cpu.patch import Box, grid
+from tfconv.engines.cpu.pool import Operand
 from tfconv.engines.cpu.routines import sliding
 from tfconv.engines.cpu.routines.copy import Clear
 from tfconv.engines.cpu.routines.sliding import Pieces, Tile
@@ -100,6 +100,7 @@ class _Piece(NamedTuple, Generic[N]):
 
 class _Depthwise(Algorithm):
     name = "depthwise"
+    odd_load_cycles = 2.5  # a vector that fills no register is moved in pieces
 
     def __init__(self, correlation: Correlation, machine: Machine) -> None:
         super().__init__(correlation, machine)
@@ -126,7 +127,7 @@ class _Depthwise(Algorithm):
 
     def cost(self, box: Sequence[int]) -> Cost:
         c, (*counts, width, vectors), lanes = self.correlation, box, self.tiles[0].lanes
-        load = 0.9 if lanes & lanes - 1 == 0 else 1.8
+        load = 0.9 if lanes & lanes - 1 == 0 else self.odd_load_cycles
         heights = [tile.height for tile in self.tiles]
         row = sum(
             count
@@ -190,6 +191,8 @@ class Depthwise(_Depthwise, Forward):
 
 
 class DepthwiseGradient(_Depthwise, FilterGradient):
+    odd_load_cycles = 8.0  # and a load cannot be served from the pieces of a recent store
+
     def lay_out(self) -> None:
         super().lay_out()
         self.scratch.take(self.box[-1] * self.vector_size, self.correlation.compute.itemsize)
@@ -233,7 +236,10 @@ class _Locate(Routine):
         head = scratch.at_byte(p.pointers_at)
         for field in range(_LIST_HEAD):
             head[field] = 0
-        four = functools.partial(Int.splat, lanes=4, dtype=INDEX)
+
+        def four(value: Index) -> Vec:
+            return k.int(value).splat(4, INDEX)
+
         byte_step = last.stride * last.x_step * self.dtype.itemsize
         column_lanes, byte_lanes = (
             k.vector(range(4), INDEX) * four(s) for s in (last.stride, byte_step)
@@ -275,10 +281,10 @@ class _AcrossChannels(Routine, abc.ABC):
         newest = pieces + pieces[_LAST_PIECE]
         with k.loop(count) as vector:
             channel = ((first + vector) * lanes).min(p.channels - lanes)
-            slots = list(
-                itertools.accumulate([y_step] * (height - 1), initial=y.of(self.storage) + channel)
-            )
-            # Memory is the limit, so fetch what the next tile touches first while this one computes.
+            slots = [y.of(self.storage) + channel]
+            for _ in range(height - 1):
+                slots.append(slots[-1] + y_step)
+            # Memory is the limit, so fetch what later tiles touch first while this one computes.
             for cell, slot in enumerate(slots):
                 (slot + y_step * _PREFETCH_PIXELS).prefetch()
                 self._cell(newest, cell, channel + x_step * _PREFETCH_PIXELS).prefetch()

@@ -15,7 +15,7 @@ from tfconv.engines.cpu.blocking import Cost
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
 from tfconv.engines.cpu.codegen.function import dot
 from tfconv.engines.cpu.correlation import Correlation
-from tfconv.engines.cpu.job import Arena, Operand, Stage, Table
+from tfconv.engines.cpu.job import Arena, Stage, Table
 from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.packing import Filter, Panels
 from tfconv.engines.cpu.patch import (
@@ -30,6 +30,7 @@ from tfconv.engines.cpu.patch import (
     round_up,
     volume,
 )
+from tfconv.engines.cpu.pool import Operand
 from tfconv.engines.cpu.routines.product import (
     Factors,
     Product,
@@ -133,7 +134,8 @@ class Direct(Forward):
         )
 
     def stage(self, exact: Correlation, x: Operand, packed: Operand, y: Operand) -> Stage:
-        boxes, tasks = grid(self.extents_for(exact), self.box)
+        # Neighbouring tasks go to one thread, which so keeps to its own part of the filter.
+        boxes, tasks = grid(self.extents_for(exact), self.box, slowest=-1)
         tables = Table.of(
             [self.parameters, boxes, self.patch.of_x(exact), self.results.of_y(exact)]
         )
@@ -183,7 +185,8 @@ class _DirectTask(Routine):
             weights = packed.of(panel.dtype) + (group * p.group_size + first_panel * p.panel_size)
             factors = Factors(
                 patch, rows, volume(box.counts), p.terms.pointer(), p.term_count,
-                weights, self.product.width, results, accumulate=0, block=p.block, streams=streams[0],
+                weights, self.product.width, results, accumulate=0, block=p.block,
+                streams=streams[0],
             )  # fmt: skip
             self.product.call(k, factors, outputs, p.panel_size)
             if self.scatter:

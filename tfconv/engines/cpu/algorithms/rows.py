@@ -16,7 +16,7 @@ from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine, Vec
 from tfconv.engines.cpu.codegen.function import Carry, dot
 from tfconv.engines.cpu.codegen.values import bits_dtype
 from tfconv.engines.cpu.correlation import DOUBLE, Correlation
-from tfconv.engines.cpu.job import Arena, Operand, Stage, Table
+from tfconv.engines.cpu.job import Arena, Stage, Table
 from tfconv.engines.cpu.machine import CACHE_LINE, Machine
 from tfconv.engines.cpu.packing import Filter, Packing, Repeat, Runs, moves
 from tfconv.engines.cpu.patch import (
@@ -30,6 +30,7 @@ from tfconv.engines.cpu.patch import (
     round_up,
     volume,
 )
+from tfconv.engines.cpu.pool import Operand
 from tfconv.engines.cpu.routines import sliding
 from tfconv.engines.cpu.routines.copy import Clear, reduce_each
 from tfconv.engines.cpu.routines.sliding import Pieces, Tile

@@ -21,10 +21,11 @@ from tfconv.engines.cpu.blocking import Cost
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
 from tfconv.engines.cpu.codegen.function import dot
 from tfconv.engines.cpu.correlation import Correlation, dense_steps
-from tfconv.engines.cpu.job import Arena, Operand, Stage, Table
+from tfconv.engines.cpu.job import Arena, Stage, Table
 from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.packing import Filter
 from tfconv.engines.cpu.patch import Box, Layout, Transfer, grid, outer_sum, round_up, skewed
+from tfconv.engines.cpu.pool import Operand
 from tfconv.engines.cpu.routines.product import Factors, Product, Repeats
 from tfconv.engines.cpu.routines.transform import Place, Transform
 from tfconv.engines.cpu.summation import BLOCK
@@ -117,7 +118,8 @@ class Winograd(Tiled, Forward):
         )
 
     def stage(self, exact: Correlation, x: Operand, packed: Operand, y: Operand) -> Stage:
-        boxes, tasks = grid(self.extents_for(exact), self.box)
+        # Neighbouring tasks go to one thread, which so keeps to its own part of the filter.
+        boxes, tasks = grid(self.extents_for(exact), self.box, slowest=-1)
         tables = Table.of(
             [self.parameters, boxes, self.patch.of_x(exact), self.results.of_y(exact)]
         )
@@ -179,7 +181,8 @@ class _WinogradTask(Routine):
             with k.when(refused > 0):
                 factors = Factors(
                     tiles.x, tiles.refused, refused, p.terms.pointer(), p.term_count,
-                    packed + panel * parts.panel_size, width, results.start, accumulate=0, block=BLOCK,
+                    packed + panel * parts.panel_size, width, results.start,
+                    accumulate=0, block=BLOCK,
                 )  # fmt: skip
                 self.product.call(k, factors, outputs, parts.panel_size)
             with k.when(~in_place):

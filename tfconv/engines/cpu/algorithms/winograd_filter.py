@@ -13,9 +13,10 @@ from tfconv.engines.cpu.algorithms.tiling import Tiling
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine, Vec
 from tfconv.engines.cpu.codegen.values import bits_dtype
 from tfconv.engines.cpu.correlation import dense_steps
-from tfconv.engines.cpu.job import Operand, Stage, Table
+from tfconv.engines.cpu.job import Stage, Table
 from tfconv.engines.cpu.packing import Panels
 from tfconv.engines.cpu.patch import round_up, skewed
+from tfconv.engines.cpu.pool import Operand
 from tfconv.engines.cpu.routines.transform import Place, RareTransform, Transform
 
 _RANGE = 0.31  # of the exponents: 2**±40 in float32

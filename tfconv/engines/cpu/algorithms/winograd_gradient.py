@@ -22,9 +22,10 @@ from tfconv.engines.cpu.algorithms.tiling import Tiled, Tiling
 from tfconv.engines.cpu.blocking import Cost
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
 from tfconv.engines.cpu.correlation import Correlation, dense_steps
-from tfconv.engines.cpu.job import Arena, Operand, Stage, Table
+from tfconv.engines.cpu.job import Arena, Stage, Table
 from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.patch import Layout, Transfer, outer_sum, round_up, skewed
+from tfconv.engines.cpu.pool import Operand
 from tfconv.engines.cpu.routines.copy import Clear, Copy
 from tfconv.engines.cpu.routines.product import (
     Factors,

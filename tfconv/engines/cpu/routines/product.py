@@ -49,7 +49,7 @@ def prefetch_streams(k: Function, *regions: tuple[Pointer, Index]) -> Int:
 class Panel(Routine):
     """The product for one panel of `columns` columns of b.
 
-    Vectors run along the columns, padded in b, and cells of `a` are broadcast. Too few columns would
+    Vectors run along the columns, padded in b, and cells of `a` are broadcast. Few columns would
     leave most lanes idle, so with `dots` they run along the terms instead: each entry of `terms`
     stands for a vector of them, and b holds a vector for each column.
     """
@@ -173,6 +173,9 @@ class Repeats(NamedTuple):
     c_step: Index = 0
 
 
+_ONCE = Repeats()
+
+
 @attrs.frozen(cache_hash=True)
 class Product(Routine):
     """The product for all columns: whole panels, then a narrower one for those left over."""
@@ -191,8 +194,8 @@ class Product(Routine):
         return cycles + (self.rest.cycles(rows, terms, block) if leftover and self.rest else 0)
 
     def call(
-        self, k: Function, factors: Factors, columns: Int, b_step: Index, c_step: Index | None = None,
-        repeats: Repeats = Repeats(),  # noqa: B008 (it is immutable)
+        self, k: Function, factors: Factors, columns: Int, b_step: Index,
+        c_step: Index | None = None, repeats: Repeats = _ONCE,
     ) -> None:  # fmt: skip
         """The steps are those between panels. By default they lie side by side in c."""
         fields = [f.address() if isinstance(f, Pointer) else f for f in factors]

@@ -46,6 +46,7 @@ from tfconv.ops.builders import (
 )
 from tfconv.ops.options import DataFormat, OpParams, Padding
 from tfconv.ops.sources import constant, placeholder
+from tfconv.ops.state import assign, assign_add, group, variable
 from tfconv.session import Session, evaluate
 from tfconv.tracing import jit
 
@@ -65,6 +66,8 @@ __all__ = [
     "Session",
     "ShapeError",
     "Tensor",
+    "assign",
+    "assign_add",
     "cast",
     "constant",
     "conv",
@@ -97,8 +100,10 @@ __all__ = [
     "depthwiseConv2dNativeBackpropInput_",
     "depthwiseConv2dNative_",
     "evaluate",
+    "group",
     "jit",
     "name_scope",
     "placeholder",
     "shape",
+    "variable",
 ]

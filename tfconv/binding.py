@@ -1,30 +1,50 @@
-"""Binding a program to the sizes of its arguments: shapes, kernels and lifetimes."""
+"""Binding a program to the sizes of its arguments: rewrites, kernels and the memory plan."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
+import attrs
 
-from tfconv.engines.protocol import Engine, Kernel
-from tfconv.graph.errors import ShapeError
+from tfconv.engines.protocol import Buffer, Engine, Kernel, Preparation
 from tfconv.graph.memory import memory_limit, out_of_memory
-from tfconv.graph.op import Effect, Op
-from tfconv.graph.spec import Spec, is_known
+from tfconv.graph.op import Op
+from tfconv.graph.spec import Spec
+from tfconv.lowering import arena
+from tfconv.lowering.bound import Convolve, View
+from tfconv.lowering.flow import Flow
+from tfconv.lowering.lifetimes import Lifetimes
 from tfconv.lowering.program import Instruction, Program
-from tfconv.ops.convolution import ConvolutionOp
-from tfconv.ops.geometry import Convolution, Primitive
+from tfconv.lowering.rewrites import rewrite
+from tfconv.ops.geometry import Primitive
+
+
+@attrs.frozen
+class Prepare(Op):
+    """Puts a fixed operand into the form that a kernel takes it in."""
+
+    preparation: Preparation
+
+    def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
+        return (operands[0],)
+
+    def evaluate(self, *operands: Buffer) -> tuple[Buffer, ...]:
+        return (self.preparation(operands[0]),)
 
 
 class Step(NamedTuple):
     op: Op
-    kernel: Kernel
     inputs: tuple[int, ...]
     outputs: range
-    # The slots that nothing reads after this step.
-    released: tuple[int, ...]
-    convolution: Convolution | None
+    # Its `preparations` are those that are left for each run.
+    kernel: Kernel
+
+
+class Output(NamedTuple):
+    slot: int
+    # Whether its memory is that of an argument, a prepared value or an earlier output.
+    shared: bool
 
 
 class Binding(NamedTuple):
@@ -32,93 +52,109 @@ class Binding(NamedTuple):
 
     program: Program
     specs: list[Spec]
+    # What is computed once from constants and variables, and which of its slots each run needs.
+    prelude: list[Step]
+    prepared: list[int]
     steps: list[Step]
-    # The most bytes of intermediates and results that are alive at once.
-    peak_bytes: int
+    # For each step, the slots that nothing reads after it.
+    released: list[list[int]]
+    # The next value of each assigned variable, and then the fetches.
+    outputs: list[Output | None]
+    # Where in the arena each intermediate lies, if its kernel can write into one.
+    offsets: dict[int, int]
+    arena_bytes: int
+    # The most bytes of results and other intermediates that are alive at once.
+    allocated_bytes: int
 
 
 def bind(program: Program, arguments: Sequence[Spec], engine: Engine) -> Binding:
-    specs = _infer(program, arguments)
-    schedule, peak_bytes = _schedule(program, specs)
-    steps = []
-    for (op, inputs, outputs), reads, released in schedule:
-        operands = [specs[slot] for slot in inputs]
-        results = specs[outputs.start : outputs.stop]
-        convolution = None
-        if _is_folded(op, results):
-            kernel = _literal_kernel(results, engine)
-        elif isinstance(op, ConvolutionOp):
-            has_filter = op.primitive is not Primitive.FILTER_GRADIENT
-            constant_filter = has_filter and reads[1] in program.constants
-            convolution = op.convolution(operands, results[0], constant_filter)
-            kernel = engine.convolution(convolution)
-        else:
-            kernel = engine.operation(op, operands)
-        steps.append(Step(op, kernel, reads, outputs, released, convolution))
-    return Binding(program, specs, steps, peak_bytes)
+    flow = Flow(program, arguments)
+    rewrite(flow)
+    fixed = flow.prepared()
+    each_run = [each for each in flow.instructions if fixed.isdisjoint(each.outputs)]
+    lifetimes = Lifetimes(each_run, flow.outputs, flow.specs)
+    _check_memory(each_run, lifetimes, flow.specs)
+    prelude, steps = _steps(flow, fixed, engine)
 
-
-def _infer(program: Program, arguments: Sequence[Spec]) -> list[Spec]:
-    specs = list(arguments)
-    for op, inputs, _ in program.instructions:
-        results = op.infer([specs[slot] for slot in inputs])
-        if not all(is_known(result.shape) for result in results):
-            raise ShapeError(
-                f"{op.kind}: its sizes depend on computed data; they must come from tc.shape, "
-                "integer constants or integer feeds"
-            )
-        specs += results
-    return specs
-
-
-def _schedule(
-    program: Program, specs: list[Spec]
-) -> tuple[list[tuple[Instruction, tuple[int, ...], tuple[int, ...]]], int]:
-    """The instructions that must run, each with the slots it reads and releases, and peak bytes.
-
-    Walking backward, a slot comes alive at its last reader and dies at the step that writes it.
-    """
-    first_computed = program.constants.stop
-    live = {slot for slot in program.results if slot is not None and slot >= first_computed}
-    live_bytes = peak_bytes = sum(specs[slot].nbytes for slot in live)
-    schedule = []
-    for instruction in reversed(program.instructions):
-        op, _, outputs = instruction
-        if op.effect is Effect.PURE and live.isdisjoint(outputs):
-            continue
-        results = specs[outputs.start : outputs.stop]
-        reads = _reads(instruction, results)
-        released = tuple({slot for slot in (*reads, *outputs) if slot >= first_computed} - live)
-        live.update(released)
-        live_bytes += sum(specs[slot].nbytes for slot in released)
-        if live_bytes > memory_limit():
-            computing = ", ".join(map(str, results))
-            raise out_of_memory(f"{op.kind}: computing {computing}", live_bytes)
-        peak_bytes = max(peak_bytes, live_bytes)
-        live.difference_update(outputs)
-        live_bytes -= sum(result.nbytes for result in results)
-        schedule.append((instruction, reads, released))
-    return schedule[::-1], peak_bytes
-
-
-def _reads(instruction: Instruction, results: list[Spec]) -> tuple[int, ...]:
-    """The slots whose data the instruction's kernel takes."""
-    op, inputs, _ = instruction
-    if _is_folded(op, results):
-        return ()
-    if isinstance(op, ConvolutionOp):
-        first, second = op.data_operands
-        return inputs[first], inputs[second]
-    return inputs
-
-
-def _is_folded(op: Op, results: list[Spec]) -> bool:
-    """Whether the shape rule has already worked out the results, as it does for `shape`."""
-    return op.effect is Effect.PURE and all(is_known(result.values) for result in results)
-
-
-def _literal_kernel(results: list[Spec], engine: Engine) -> Kernel:
-    return Kernel(
-        lambda: tuple(engine.import_array(np.array(spec.values, spec.dtype)) for spec in results),
-        "folded",
+    in_arena = [
+        slot
+        for step in steps
+        if step.kernel.write and all(map(lifetimes.is_temporary, step.outputs))
+        for slot in step.outputs
+    ]
+    placed, arena_bytes = arena.pack([lifetimes.blocks[slot] for slot in in_arena])
+    offsets = dict(zip(in_arena, placed, strict=True))
+    read = {slot for step in steps for slot in step.inputs}.union(flow.outputs)
+    return Binding(
+        program,
+        flow.specs,
+        prelude,
+        [slot for step in prelude for slot in step.outputs if slot in read],
+        steps,
+        lifetimes.released,
+        _outputs(flow.outputs, lifetimes),
+        offsets,
+        arena_bytes,
+        max(lifetimes.bytes_alive(ignored=offsets), default=0),
     )
+
+
+def _check_memory(
+    instructions: list[Instruction], lifetimes: Lifetimes, specs: Sequence[Spec]
+) -> None:
+    for (op, _, outputs), count in zip(instructions, lifetimes.bytes_alive(), strict=True):
+        if count > memory_limit():
+            computing = ", ".join(str(specs[slot]) for slot in outputs)
+            raise out_of_memory(f"{op.kind}: computing {computing}", count)
+
+
+def _steps(flow: Flow, fixed: set[int], engine: Engine) -> tuple[list[Step], list[Step]]:
+    """The steps that run once, and those of each run."""
+    prelude: list[Step] = []
+    steps: list[Step] = []
+    kernels: dict[tuple[Op, tuple[Spec, ...]], Kernel] = {}
+    for instruction in flow.instructions:
+        op, inputs, outputs = instruction
+        if type(op) is Convolve and op.convolution.primitive is not Primitive.FILTER_GRADIENT:
+            op = op.changed(constant_filter=inputs[1] in fixed)
+        key = (op, tuple(flow.specs[slot] for slot in inputs))
+        kernel = kernels.get(key) or kernels.setdefault(key, _kernel(*key, engine))
+        if kernel.preparations:
+            operands, remaining = list(inputs), {}
+            for position, preparation in kernel.preparations.items():
+                if inputs[position] in fixed:
+                    prelude.append(_preparing(flow.specs, inputs[position], preparation))
+                    operands[position] = prelude[-1].outputs.start
+                else:
+                    remaining[position] = preparation
+            inputs, kernel = tuple(operands), attrs.evolve(kernel, preparations=remaining)
+        (steps if fixed.isdisjoint(outputs) else prelude).append(Step(op, inputs, outputs, kernel))
+    return prelude, steps
+
+
+def _kernel(op: Op, operands: Sequence[Spec], engine: Engine) -> Kernel:
+    if type(op) is Convolve:
+        return engine.convolution(op.convolution)
+    if type(op) is View:
+        reshape, shape = engine.reshape, op.shape
+        return Kernel(lambda buffer: (reshape(buffer, shape),), "shared memory")
+    return engine.operation(op, operands)
+
+
+def _preparing(specs: list[Spec], slot: int, preparation: Preparation) -> Step:
+    """The step that prepares a slot into a new one."""
+    op = Prepare(preparation)
+    specs.append(specs[slot])
+    return Step(op, (slot,), range(len(specs) - 1, len(specs)), Kernel(op.evaluate, "packing"))
+
+
+def _outputs(slots: Sequence[int | None], lifetimes: Lifetimes) -> list[Output | None]:
+    unclaimed = set(lifetimes.blocks)
+    outputs: list[Output | None] = []
+    for slot in slots:
+        if slot is None:
+            outputs.append(None)
+        else:
+            outputs.append(Output(slot, shared=lifetimes.owner(slot) not in unclaimed))
+            unclaimed.discard(lifetimes.owner(slot))
+    return outputs

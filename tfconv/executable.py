@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from tfconv.binding import Binding, bind
-from tfconv.engines.protocol import Engine
 from tfconv.graph.arrays import as_array, conform
 from tfconv.graph.cache import BoundedCache
 from tfconv.graph.errors import ArgumentTypeError, ShapeError
 from tfconv.graph.spec import Spec, compatible
 from tfconv.graph.tensor import Tensor
-from tfconv.interpreter import Runner, make_runner
+from tfconv.interpreter import Interpreter, Runner, Runtime
 from tfconv.lowering.lower import Fetch, lower
 from tfconv.lowering.program import Program
 
 _RUNNERS = 256
+_STEP = Spec(np.dtype(np.int64), ())
 
 _Signature = tuple[object, ...]
 
@@ -27,19 +27,20 @@ BindingCache = BoundedCache[tuple[Program, tuple[Spec, ...]], Binding]
 
 
 class Executable:
-    """It refers to no tensor, so caching it does not keep a graph alive."""
+    """It refers to no fetch or feed, so caching it does not keep a graph alive."""
 
     def __init__(
         self,
         fetches: Sequence[Fetch],
         feeds: Sequence[Tensor],
-        engine: Engine,
+        runtime: Runtime,
         bindings: BindingCache,
     ) -> None:
-        self._program, self._snapshots = lower(fetches, feeds)
+        self.lowered = lower(fetches, feeds)
         self._feeds = [(tensor.spec, f"the feed for {tensor.name!r}") for tensor in feeds]
-        self._size_feeds = [slot for slot in self._program.size_arguments if slot < len(feeds)]
-        self._engine = engine
+        size_arguments = self.lowered.program.size_arguments
+        self._size_feeds = [slot for slot in size_arguments if slot < len(feeds)]
+        self._runtime = runtime
         self._bindings = bindings
         self._runners: BoundedCache[_Signature, Runner] = BoundedCache(_RUNNERS)
 
@@ -51,8 +52,7 @@ class Executable:
             key += (Spec.of(arrays[slot]).values,)
         runner = self._runners.get(key)
         if runner is None:
-            runner = make_runner(self.binding(arrays), self._snapshots, self._engine)
-            self._runners.put(key, runner)
+            runner = self._runners.put(key, self.interpreter(arrays).runner())
         return runner(arrays)
 
     def function(self) -> Callable[..., Any]:
@@ -96,21 +96,28 @@ class Executable:
             for value, (spec, what) in zip(values, self._feeds, strict=True)
         )
 
-    def binding(self, arrays: Sequence[np.ndarray]) -> Binding:
+    def interpreter(self, arrays: Sequence[np.ndarray]) -> Interpreter:
+        return Interpreter(self._binding(arrays), self.lowered, self._runtime)
+
+    def _binding(self, arrays: Sequence[np.ndarray]) -> Binding:
         for array, (spec, what) in zip(arrays, self._feeds, strict=True):
             if not compatible(array.shape, spec.shape):
                 raise ShapeError(
                     f"{what} has shape {list(array.shape)}, but the tensor's is "
                     f"{list(spec.shape)}; None in a placeholder's shape accepts any extent"
                 )
-        program = self._program
-        arguments = tuple(
-            Spec.of(array) if slot in program.size_arguments else Spec(array.dtype, array.shape)
-            for slot, array in enumerate([*arrays, *(each.array for each in self._snapshots)])
+        program, constants, variables = self.lowered
+        arguments = (
+            *(
+                Spec.of(array) if slot in program.size_arguments else Spec(array.dtype, array.shape)
+                for slot, array in enumerate([*arrays, *(each.array for each in constants)])
+            ),
+            *(variable.infer([])[0] for variable in variables),
+            *(_STEP for _ in program.step),
         )
         key = (program, arguments)
         return self._bindings.get(key) or self._bindings.put(
-            key, bind(program, arguments, self._engine)
+            key, bind(program, arguments, self._runtime.engine)
         )
 
 

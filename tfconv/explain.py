@@ -1,58 +1,96 @@
-"""A binding as text."""
+"""A binding as text, and the memory that it takes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from tfconv.binding import Binding, Step
 from tfconv.graph.memory import format_bytes
+from tfconv.interpreter import Interpreter
+from tfconv.lowering.bound import Convolve, View
 
 _HEADINGS = ("step", "op", "operands", "result", "algorithm", "FLOPs", "bytes")
 
 
-def describe(binding: Binding) -> str:
+class MemoryUse(NamedTuple):
+    """The bytes that a run needs beside its feeds, constants, variables and kernels' scratch."""
+
+    # The arena, and the most that results and the intermediates outside it take at once.
+    activations: int
+    arena: int
+    # Packed filters and whatever else is computed once from constants and variables.
+    prepared_weights: int
+
+
+def memory_use(interpreter: Interpreter) -> MemoryUse:
+    binding, buffers = interpreter.binding, interpreter.weights().buffers
+    distinct = {id(buffers[slot]): buffers[slot].nbytes for slot in binding.prepared}
+    activations = binding.arena_bytes + binding.allocated_bytes
+    return MemoryUse(activations, binding.arena_bytes, sum(distinct.values()))
+
+
+def describe(binding: Binding, memory: MemoryUse) -> str:
     """A table of the steps. FLOPs are those of the plain sum; bytes are those read and written."""
-    rows = [_HEADINGS, *(_row(binding, n, step) for n, step in enumerate(binding.steps, start=1))]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    flops = sum(map(_flops, binding.steps))
+    labels = _labels(binding)
+
+    def listed(slots: Iterable[int]) -> str:
+        return ", ".join(f"{labels[slot]}: {binding.specs[slot]}" for slot in slots)
+
+    rows = [
+        (
+            str(number),
+            title(step),
+            listed(step.inputs),
+            listed(step.outputs),
+            step.kernel.algorithm,
+            f"{flops(step):,}",
+            f"{_bytes(binding, step):,}",
+        )
+        for number, step in enumerate(binding.steps, start=1)
+    ]
     moved = sum(_bytes(binding, step) for step in binding.steps)
-    lines.append(
-        f"total: {flops:,} FLOPs, {moved:,} bytes read and written, "
-        f"at most {format_bytes(binding.peak_bytes)} of results alive at once"
-    )
-    return "\n".join(lines)
-
-
-def _row(binding: Binding, number: int, step: Step) -> tuple[str, ...]:
-    primitive = f" ({step.convolution.primitive.value})" if step.convolution else ""
     return (
-        str(number),
-        step.op.kind + primitive,
-        _slots(binding, step.inputs),
-        _slots(binding, step.outputs),
-        step.kernel.algorithm,
-        f"{_flops(step):,}",
-        f"{_bytes(binding, step):,}",
+        f"{table([_HEADINGS, *rows])}\n"
+        f"total: {sum(map(flops, binding.steps)):,} FLOPs, {moved:,} bytes read and written\n"
+        f"memory: {format_bytes(memory.activations)} of activations "
+        f"(arena: {format_bytes(memory.arena)}), "
+        f"{format_bytes(memory.prepared_weights)} of prepared weights"
     )
 
 
-def _slots(binding: Binding, slots: Iterable[int]) -> str:
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def title(step: Step) -> str:
+    """The step's op, with all that is fused into it."""
+    op = step.op
+    if type(op) is Convolve:
+        return f"{op.kind} ({op.convolution.primitive.value})"
+    return op.kind
+
+
+def flops(step: Step) -> int:
+    return step.op.convolution.geometry.flops if type(step.op) is Convolve else 0
+
+
+def _labels(binding: Binding) -> dict[int, str]:
     program = binding.program
-
-    def label(slot: int) -> str:
-        if slot in program.feeds:
-            return f"feed{slot}"
-        if slot in program.constants:
-            return f"const{slot - program.constants.start}"
-        return f"t{slot - program.constants.stop}"
-
-    return ", ".join(f"{label(slot)}: {binding.specs[slot]}" for slot in slots)
-
-
-def _flops(step: Step) -> int:
-    return step.convolution.geometry.flops if step.convolution else 0
+    computed = [slot for step in binding.steps for slot in step.outputs]
+    kinds = {
+        "feed": program.feeds,
+        "const": program.constants,
+        "var": program.variables,
+        "step": program.step,
+        "prepared": binding.prepared,
+        "t": computed,
+    }
+    return {slot: f"{kind}{n}" for kind, slots in kinds.items() for n, slot in enumerate(slots)}
 
 
 def _bytes(binding: Binding, step: Step) -> int:
+    if type(step.op) is View:
+        return 0
     return sum(binding.specs[slot].nbytes for slot in (*step.inputs, *step.outputs))

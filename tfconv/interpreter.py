@@ -2,103 +2,183 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfconv.binding import Binding, Step
+from tfconv.binding import Binding, Output, Step
 from tfconv.engines.host import HostEngine
 from tfconv.engines.protocol import Buffer, Engine, Preparation
 from tfconv.graph.snapshot import Snapshot
-from tfconv.lowering.program import Program
+from tfconv.lowering.lower import Lowered
+from tfconv.variables import State
+from tfconv.weights import WeightCache, Weights
 
 # Takes feeds that are C-ordered, aligned, native and of the binding's shapes. Returns the only
 # result of a program that has one, and otherwise a list.
 Runner = Callable[[tuple[np.ndarray, ...]], Any]
 
 
-def make_runner(binding: Binding, snapshots: Sequence[Snapshot], engine: Engine) -> Runner:
-    program = binding.program
-    # What the slots after the feeds hold when a run starts. Prepared constants get extra ones.
-    initial: list[Buffer] = [engine.import_array(snapshot.array) for snapshot in snapshots]
-    initial += [None] * (len(binding.specs) - program.constants.stop)
+class Runtime(NamedTuple):
+    """What a session's runners share."""
 
-    def resolve(step: Step) -> tuple[list[int], dict[int, Preparation]]:
-        """The slots that the step reads, and the preparations that are left for each run."""
-        inputs, remaining = list(step.inputs), {}
-        for position, preparation in step.kernel.preparations.items():
-            if inputs[position] in program.constants:
-                index = inputs[position] - program.constants.start
-                inputs[position] = len(program.feeds) + len(initial)
-                initial.append(_prepared(snapshots[index], initial[index], preparation))
+    engine: Engine
+    state: State
+    weights: WeightCache
+
+
+class Call(NamedTuple):
+    function: Callable[..., Any]
+    # Picks the function's arguments from the slots.
+    arguments: Callable[[list[Buffer]], Sequence[Buffer]]
+    # The slots that take what it returns, or None if it writes into the arena.
+    target: slice | None
+    released: Sequence[int]
+
+
+class _Loaded(NamedTuple):
+    """What the slots hold when a run starts, for some versions of the unassigned variables."""
+
+    versions: list[int]
+    slots: list[Buffer]
+    weights: Weights
+
+
+class Interpreter:
+    """One binding with its constants and variables. Many threads may run it at once."""
+
+    def __init__(self, binding: Binding, lowered: Lowered, runtime: Runtime) -> None:
+        self.binding = binding
+        self.calls = [
+            _call(step, released, binding.offsets)
+            for step, released in zip(binding.steps, binding.released, strict=True)
+        ]
+        program = binding.program
+        self._engine, self._state, self._cache = runtime
+        self._constants = dict(zip(program.constants, lowered.constants, strict=True))
+        variables = dict(zip(program.variables, lowered.variables, strict=True))
+        self._assigned_slots = [slot for slot, _ in program.updates]
+        self._assigned = [variables.pop(slot) for slot in self._assigned_slots]
+        self._unassigned_slots = list(variables)
+        self._variables = [*variables.values(), *self._assigned]
+        self._places = [(slot, at, binding.specs[slot]) for slot, at in binding.offsets.items()]
+        self._loaded: _Loaded | None = None
+
+    def runner(self) -> Runner:
+        program, steps = self.binding.program, self.binding.steps
+        if program.updates:
+            return self._run_and_commit
+        if (
+            len(steps) == 1
+            and len(steps[0].inputs) == 2
+            and self.binding.outputs == [Output(steps[0].outputs.start, shared=False)]
+            and 0 not in steps[0].kernel.preparations
+            and not (program.variables or program.step)
+            and isinstance(self._engine, HostEngine)
+        ):
+            return _binary_runner(steps[0], self._load([]), len(program.feeds))
+        return self._run
+
+    def weights(self) -> Weights:
+        return self._load(self._state.read(self._variables)).weights
+
+    def compute(
+        self, feeds: Sequence[np.ndarray], calls: Sequence[Call], step: int
+    ) -> list[np.ndarray | None]:
+        """The binding's outputs, which belong to the caller. It changes no variable."""
+        engine, binding = self._engine, self.binding
+        values = self._state.read(self._variables)
+        slots = self._load(values).slots.copy()
+        slots[: len(feeds)] = map(engine.import_array, feeds)
+        for slot, value in zip(reversed(self._assigned_slots), reversed(values), strict=False):
+            slots[slot] = engine.import_array(value.array)
+        for slot in binding.program.step:
+            slots[slot] = engine.import_array(np.array(step, np.int64))
+        # A run that fails keeps its arena, in case an interrupted kernel is still writing to it.
+        arena = engine.borrow_arena(binding.arena_bytes) if self._places else None
+        for slot, offset, spec in self._places:
+            slots[slot] = engine.place(arena, offset, spec)
+
+        for function, arguments, target, released in calls:
+            if target is None:
+                function(*arguments(slots))
             else:
-                remaining[position] = preparation
-        return inputs, remaining
+                slots[target] = function(*arguments(slots))
+            for slot in released:
+                slots[slot] = None
 
-    calls = [(step, *resolve(step)) for step in binding.steps]
-    if len(calls) == 1 and isinstance(engine, HostEngine):
-        step, inputs, preparations = calls[0]
-        if len(inputs) == 2 and 0 not in preparations and program.results == (step.outputs.start,):
-            return _binary_runner(step.kernel.run, inputs, preparations.get(1), tuple(initial))
-    return _general_runner(program, calls, initial, engine)
+        if arena is not None:
+            engine.return_arena(arena)
+        return [output and self._export(slots[output.slot], output) for output in binding.outputs]
+
+    def _run(self, feeds: tuple[np.ndarray, ...]) -> Any:
+        results = self.compute(feeds, self.calls, self._draw_step())
+        return results[0] if len(results) == 1 else results
+
+    def _run_and_commit(self, feeds: tuple[np.ndarray, ...]) -> Any:
+        with self._state.update_lock:
+            outputs: list[Any] = self.compute(feeds, self.calls, self._draw_step())
+            results = outputs[len(self._assigned) :]
+            self._state.commit(zip(self._assigned, map(Snapshot, outputs), strict=False))
+        return results[0] if len(results) == 1 else results
+
+    def _draw_step(self) -> int:
+        return self._state.next_step() if self.binding.program.step else 0
+
+    def _load(self, values: list[Snapshot]) -> _Loaded:
+        versions = [value.version for value in values[: len(self._unassigned_slots)]]
+        loaded = self._loaded
+        if loaded is None or loaded.versions != versions:
+            snapshots = self._constants | dict(zip(self._unassigned_slots, values, strict=False))
+            weights = self._cache.load(self.binding, snapshots)
+            slots = list(map(weights.buffers.get, range(len(self.binding.specs))))
+            loaded = self._loaded = _Loaded(versions, slots, weights)
+        return loaded
+
+    def _export(self, buffer: Buffer, output: Output) -> np.ndarray:
+        array = self._engine.export_array(buffer)
+        return array.copy() if output.shared else array
 
 
-def _prepared(snapshot: Snapshot, buffer: Buffer, preparation: Preparation) -> Buffer:
-    prepared = snapshot.prepared.get(preparation)
-    if prepared is None:
-        prepared = snapshot.prepared.put(preparation, preparation(buffer))
-    return prepared
+def _call(step: Step, released: Sequence[int], offsets: Mapping[int, int]) -> Call:
+    _, inputs, outputs, kernel = step
+    function: Callable[..., Any] = kernel.run
+    target: slice | None = slice(outputs.start, outputs.stop)
+    if kernel.write and outputs and outputs.start in offsets:
+        function, inputs, target = kernel.write, (*inputs, *outputs), None
+    if kernel.preparations:
+        function = _preparing_first(function, kernel.preparations)
+    # With fewer than two indices, `itemgetter` gives a sequence only for a slice.
+    start = inputs[0] if inputs else 0
+    indices = inputs if len(inputs) > 1 else [slice(start, start + len(inputs))]
+    return Call(function, operator.itemgetter(*indices), target, released)
 
 
-def _binary_runner(
-    kernel: Callable[..., tuple[Buffer, ...]],
-    inputs: list[int],
-    prepare: Preparation | None,
-    initial: tuple[Buffer, ...],
-) -> Runner:
+def _preparing_first(
+    function: Callable[..., Any], preparations: Mapping[int, Preparation]
+) -> Callable[..., Any]:
+    def call(*operands: Buffer) -> Any:
+        prepared = list(operands)
+        for position, prepare in preparations.items():
+            prepared[position] = prepare(operands[position])
+        return function(*prepared)
+
+    return call
+
+
+def _binary_runner(step: Step, loaded: _Loaded, feed_count: int) -> Runner:
     """A lone convolution on host arrays, where the general loop can cost more than the work."""
-    first, second = inputs
+    first, second = step.inputs
+    kernel, prepare = step.kernel.run, step.kernel.preparations.get(1)
+    # The weights ride along, so that other runners go on finding them.
+    initial = (*loaded.slots[feed_count:], loaded.weights)
 
     def run(feeds: tuple[np.ndarray, ...]) -> Any:
         slots = feeds + initial
         if prepare is None:
             return kernel(slots[first], slots[second])[0]
         return kernel(slots[first], prepare(slots[second]))[0]
-
-    return run
-
-
-def _general_runner(
-    program: Program,
-    calls: Sequence[tuple[Step, list[int], Mapping[int, Preparation]]],
-    initial: list[Buffer],
-    engine: Engine,
-) -> Runner:
-    # A result belongs to the caller, so one that is an argument or an earlier result is copied.
-    exports: list[tuple[int | None, bool]] = []
-    taken = set(range(program.constants.stop))
-    for result in program.results:
-        exports.append((result, result in taken))
-        if result is not None:
-            taken.add(result)
-
-    def export(buffer: Buffer, shared: bool) -> np.ndarray:
-        array = engine.export_array(buffer)
-        return array.copy() if shared else array
-
-    def run(feeds: tuple[np.ndarray, ...]) -> Any:
-        slots = [*map(engine.import_array, feeds), *initial]
-        for step, inputs, preparations in calls:
-            operands = [slots[slot] for slot in inputs]
-            for position, prepare in preparations.items():
-                operands[position] = prepare(operands[position])
-            slots[step.outputs.start : step.outputs.stop] = step.kernel.run(*operands)
-            for slot in step.released:
-                slots[slot] = None
-        results = [
-            None if slot is None else export(slots[slot], shared) for slot, shared in exports
-        ]
-        return results[0] if len(results) == 1 else results
 
     return run

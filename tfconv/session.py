@@ -12,15 +12,22 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tfconv.engines import create_engine
-from tfconv.engines.protocol import Engine
 from tfconv.executable import BindingCache, Executable
-from tfconv.explain import describe
+from tfconv.explain import MemoryUse, describe, memory_use
+from tfconv.graph.arrays import as_integer
 from tfconv.graph.cache import BoundedCache
 from tfconv.graph.errors import ArgumentError, ArgumentTypeError, ClosedSessionError
+from tfconv.graph.snapshot import Snapshot
 from tfconv.graph.tensor import Node, Tensor
+from tfconv.interpreter import Interpreter, Runtime
 from tfconv.lowering.lower import Fetch
 from tfconv.nesting import flatten, map_leaves, unflatten
 from tfconv.ops.array import as_tensor
+from tfconv.ops.sources import Constant
+from tfconv.ops.state import Variable, as_variable, variables_of
+from tfconv.profiling import Profile, profile
+from tfconv.variables import State
+from tfconv.weights import WeightCache
 
 _BINDINGS = 1024
 _EXECUTABLES = 128
@@ -29,7 +36,7 @@ Feeds = Mapping[Tensor, ArrayLike]
 
 
 class Session:
-    """Evaluates tensors on one engine. Many threads may share a session.
+    """Evaluates tensors on one engine and holds variables' values. Many threads may share one.
 
     Args:
         engine: "cpu" for generated vector code, or "numpy" for the plain reference.
@@ -40,7 +47,8 @@ class Session:
     def __init__(
         self, engine: str = "cpu", threads: int | None = None, algorithm: str = "auto"
     ) -> None:
-        self._engine: Engine | None = create_engine(engine, threads, algorithm)
+        created = create_engine(engine, threads, algorithm)
+        self._runtime: Runtime | None = Runtime(created, State(), WeightCache(created))
         self._settings = f"engine={engine!r}, threads={threads}, algorithm={algorithm!r}"
         self._bindings: BindingCache = BoundedCache(_BINDINGS)
         # By the ids of the fetches and feeds, with the weak references that remove the entry.
@@ -51,7 +59,8 @@ class Session:
         """The values of `fetches`: a tensor, or a list, tuple or dict of them, nested.
 
         `feeds` gives values for placeholders, or for any other tensors. The results are arranged
-        like `fetches` and belong to the caller.
+        like `fetches` and belong to the caller. Variables are read as they were before the run,
+        and are updated at its end: all of them, or none if it fails.
         """
         feeds = _checked_feeds(feeds)
         if isinstance(fetches, Tensor):
@@ -77,15 +86,45 @@ class Session:
         return function
 
     def explain(self, fetches: Any, feeds: Feeds | None = None) -> str:
-        """The steps that `run` would take, with their shapes, algorithms, FLOPs and bytes."""
-        feeds = _checked_feeds(feeds)
-        executable = self._executable(_leaves(fetches), feeds)
-        binding = executable.binding(executable.conform(list(feeds.values())))
-        return f"{self!r}\n{describe(binding)}"
+        """The steps that `run` would take: their fusions, shapes, algorithms, FLOPs and bytes."""
+        interpreter, _ = self._interpreter(fetches, feeds)
+        return f"{self!r}\n{describe(interpreter.binding, memory_use(interpreter))}"
+
+    def memory(self, fetches: Any, feeds: Feeds | None = None) -> MemoryUse:
+        """The bytes of activations and of prepared weights that `run` would use."""
+        interpreter, _ = self._interpreter(fetches, feeds)
+        return memory_use(interpreter)
+
+    def profile(self, fetches: Any, feeds: Feeds | None = None, repeats: int = 5) -> Profile:
+        """The median time of each step over some runs, which update no variable."""
+        if (repeats := as_integer(repeats, "profile: repeats")) < 1:
+            raise ArgumentError(f"profile: repeats must be at least 1, not {repeats}")
+        return profile(*self._interpreter(fetches, feeds), repeats)
+
+    def read(self, variables: Sequence[Tensor]) -> list[np.ndarray]:
+        """The variables' values at one moment. They are read-only, and so need no copies."""
+        if not isinstance(variables, list | tuple):
+            raise ArgumentTypeError(
+                f"read: variables must be a list, as in [v], not {reprlib.repr(variables)}"
+            )
+        ops = [as_variable(each, "read: each variable") for each in variables]
+        self._initialise(ops)
+        return [value.array.view() for value in self._open().state.read(ops)]
+
+    @property
+    def step(self) -> int:
+        """How many runs have drawn random numbers. Setting it repeats the draws from there."""
+        return self._open().state.step
+
+    @step.setter
+    def step(self, value: int) -> None:
+        if not 0 <= (value := as_integer(value, "Session: step")) < 2**62:
+            raise ArgumentError(f"Session: step must be from 0 to 2**62, not {value}")
+        self._open().state.step = value
 
     def close(self) -> None:
-        """Lets go of the engine and the caches. Closing twice is harmless."""
-        self._engine = None
+        """Lets go of the engine, the variables and the caches. Closing twice is harmless."""
+        self._runtime = None
         self._executables.clear()
         self._bindings.clear()
 
@@ -98,15 +137,48 @@ class Session:
     def __repr__(self) -> str:
         return f"Session({self._settings})"
 
-    def _executable(self, fetches: Sequence[Fetch], feeds: Collection[Tensor]) -> Executable:
-        engine, cache = self._engine, self._executables
-        if engine is None:
+    def _open(self) -> Runtime:
+        if (runtime := self._runtime) is None:
             raise ClosedSessionError("this session is closed; create a new tc.Session()")
+        return runtime
+
+    def _interpreter(
+        self, fetches: Any, feeds: Feeds | None
+    ) -> tuple[Interpreter, tuple[np.ndarray, ...]]:
+        feeds = _checked_feeds(feeds)
+        executable = self._executable(_leaves(fetches), feeds)
+        arrays = executable.conform(list(feeds.values()))
+        return executable.interpreter(arrays), arrays
+
+    def _initialise(self, variables: Sequence[Variable]) -> None:
+        """Gives each variable that is new here its initial value, after those that it reads."""
+        state, pending = self._open().state, list(reversed(variables))
+        while pending:
+            if (variable := pending.pop()) in state:
+                continue
+            initial = variable.initial
+            sources = (as_variable(each, "a source") for each in variables_of([initial]))
+            if missing := [source for source in sources if source not in state]:
+                pending += [variable, *missing]
+            elif type(initial.op) is Constant:
+                state.initialise(variable, initial.op.snapshot)
+            else:
+                try:
+                    state.initialise(variable, Snapshot(self.run(initial)))
+                except ArgumentError as error:
+                    raise ArgumentError(
+                        f"a variable's initial value {initial.name!r} is computed without feeds, "
+                        f"and that failed: {error}"
+                    ) from None
+
+    def _executable(self, fetches: Sequence[Fetch], feeds: Collection[Tensor]) -> Executable:
+        runtime, cache = self._open(), self._executables
         key = (len(fetches), *map(id, fetches), *map(id, feeds))
         if entry := cache.get(key):
             return entry[0]
         _check_fed_tensors(feeds)
-        executable = Executable(fetches, list(feeds), engine, self._bindings)
+        executable = Executable(fetches, list(feeds), runtime, self._bindings)
+        self._initialise(executable.lowered.variables)
         # The entry goes when any of its tensors does: that frees its constants, and happens before
         # another object can take over the id.
         forget = functools.partial(cache.pop, key)

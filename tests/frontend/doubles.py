@@ -70,7 +70,7 @@ class Draw(Op):
     def infer(self, operands):
         return (Spec(np.dtype("float64"), (1,)),)
 
-    def evaluate(self):
+    def evaluate(self, step):
         return (self.generator.random(1),)
 
 

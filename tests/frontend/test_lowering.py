@@ -14,26 +14,26 @@ X, W = ramp(1, 5, 2), ramp(2, 2, 2)
 
 def test_equal_ops_on_equal_constants_merge():
     x = tc.placeholder("float32", X.shape)
-    program, snapshots = lower([tc.conv1D(x, W), tc.conv1D(x, W.copy()), tc.conv1D(x, -W)], [x])
+    program, snapshots, _ = lower([tc.conv1D(x, W), tc.conv1D(x, W.copy()), tc.conv1D(x, -W)], [x])
     assert len(program.instructions) == len(snapshots) == 2
     assert program.results[0] == program.results[1] != program.results[2]
 
 
 def test_constants_that_differ_in_one_cell_stay_apart():
     rows = np.eye(200)
-    _, snapshots = lower([tc.constant(row) for row in (*rows, *rows)], [])
+    _, snapshots, _ = lower([tc.constant(row) for row in (*rows, *rows)], [])
     np.testing.assert_array_equal([snapshot.array for snapshot in snapshots], rows)
 
 
 def test_a_constant_without_a_rival_is_not_read(monkeypatch):
     monkeypatch.delattr(Snapshot, "digest")
-    _, snapshots = lower([tc.conv1D(X, W), tc.constant(-X)], [])
+    _, snapshots, _ = lower([tc.conv1D(X, W), tc.constant(-X)], [])
     assert len(snapshots) == 3
 
 
 def test_a_program_ignores_names_sizes_and_data():
-    first, _ = lower([tc.conv1D(X, W, name="y")], [])
-    second, _ = lower([tc.conv1D(ramp(3, 9, 1), ramp(4, 1, 5))], [])
+    first, *_ = lower([tc.conv1D(X, W, name="y")], [])
+    second, *_ = lower([tc.conv1D(ramp(3, 9, 1), ramp(4, 1, 5))], [])
     assert len({first, second}) == 1
 
 

@@ -12,7 +12,7 @@ from tfconv.graph.op import Op
 from tfconv.graph.spec import Spec
 from tfconv.ops.geometry import Convolution
 
-# A value in the form that its engine keeps it in. Only that engine looks inside.
+# A value in the form that its engine keeps it in. Only that engine looks inside, bar `nbytes`.
 Buffer = Any
 
 
@@ -46,6 +46,18 @@ class Engine(Protocol):
 
     def export_array(self, buffer: Buffer) -> np.ndarray:
         """An array for a buffer. It may share the buffer's memory."""
+
+    def reshape(self, buffer: Buffer, shape: tuple[int, ...]) -> Buffer:
+        """The same memory under another shape."""
+
+    def borrow_arena(self, size: int) -> Buffer:
+        """At least `size` bytes on a 64-byte boundary, holding anything, for one run's sole use."""
+
+    def place(self, arena: Buffer, offset: int, spec: Spec) -> Buffer:
+        """A buffer that lies `offset` bytes into an arena."""
+
+    def return_arena(self, arena: Buffer) -> None:
+        """Offers an arena to later runs. One that is never returned is simply freed."""
 
     def convolution(self, convolution: Convolution) -> Kernel:
         """The kernel for one primitive, at any valid sizes, empty ones included."""

@@ -1,8 +1,9 @@
-"""The data of a constant."""
+"""The data of a constant, or one value of a variable."""
 
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections.abc import Hashable
 from typing import Any
 
@@ -13,17 +14,21 @@ from tfconv.graph.cache import BoundedCache
 _SAMPLES = 32
 _PREPARED_FORMS = 8
 
+_versions = itertools.count()
+
 
 class Snapshot:
     """An array that never changes. Snapshots are equal when their bits are."""
 
-    __slots__ = ("_digest", "array", "prepared")
+    __slots__ = ("_digest", "array", "prepared", "version")
 
     def __init__(self, array: np.ndarray) -> None:
         """Takes over a C-ordered array that nothing else refers to."""
         array.setflags(write=False)
         self.array = array
-        # What kernels have made of the array, such as a packed filter. It dies with the constant.
+        # Unique in the process, so it can key a cache without keeping the array alive.
+        self.version = next(_versions)
+        # What kernels have made of the array, such as a packed filter. It dies with the snapshot.
         self.prepared: BoundedCache[Hashable, Any] = BoundedCache(_PREPARED_FORMS)
         self._digest: bytes | None = None
 

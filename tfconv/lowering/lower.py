@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 from tfconv.graph.errors import ArgumentError
 from tfconv.graph.op import Effect, Op
@@ -12,46 +13,73 @@ from tfconv.graph.tensor import Node, Tensor, ordered
 from tfconv.lowering.program import Instruction, Program
 from tfconv.ops.array import ShapeOf
 from tfconv.ops.sources import Constant, Placeholder
+from tfconv.ops.state import Assign, Group, Variable
 
 # A node is fetched to run it for its effect.
 Fetch = Tensor | Node
 
 
-def lower(fetches: Sequence[Fetch], feeds: Sequence[Tensor]) -> tuple[Program, list[Snapshot]]:
-    """The program that computes the fetches from the feeds, and its constant arguments."""
+class Lowered(NamedTuple):
+    """A program, and the arguments that it takes beside its feeds."""
+
+    program: Program
+    constants: list[Snapshot]
+    variables: list[Variable]
+
+
+def lower(fetches: Sequence[Fetch], feeds: Sequence[Tensor]) -> Lowered:
+    """The program that computes the fetches from the feeds."""
     fed = {tensor: slot for slot, tensor in enumerate(feeds)}
     roots = [_node_of(fetch) for fetch in fetches if fetch not in fed]
     nodes = ordered(roots, cut=fed)
     _check_feeds_suffice(nodes, roots, fed)
+    _check_assignments(nodes, fed)
     snapshots, first_slots = _merge_constants(nodes, first_slot=len(feeds))
     constants = range(len(feeds), len(feeds) + len(snapshots))
+    variables = {node: node.op for node in nodes if type(node.op) is Variable}
+    variable_slots = range(constants.stop, constants.stop + len(variables))
+    first_slots.update(zip(variables, variable_slots, strict=True))
+    is_random = any(node.op.effect is Effect.RANDOM for node in nodes)
+    step = range(variable_slots.stop, variable_slots.stop + is_random)
 
     def slot_of(tensor: Tensor) -> int:
         return fed[tensor] if tensor in fed else first_slots[tensor.node] + tensor.index
 
-    instructions = []
+    instructions: list[Instruction] = []
+
+    def emit(op: Op, inputs: tuple[int, ...], count: int) -> int:
+        first = instructions[-1].outputs.stop if instructions else step.stop
+        instructions.append(Instruction(op, inputs, range(first, first + count)))
+        return first
+
     computed: dict[tuple[Op, tuple[int, ...]], int] = {}
-    free_slot = constants.stop
+    updates: dict[int, int] = {}
     for node in nodes:
-        if node in first_slots:
+        op, count = node.op, len(node.specs)
+        if node in first_slots or type(op) is Group:
             continue
-        inputs = tuple(map(slot_of, node.inputs))
-        if node.op.effect is Effect.PURE and node.specs:
-            # An equal pure op on the same slots has already computed the same values.
-            first_slots[node] = computed.setdefault((node.op, inputs), free_slot)
-        if first_slots.setdefault(node, free_slot) == free_slot:
-            outputs = range(free_slot, free_slot + len(node.specs))
-            instructions.append(Instruction(node.op, inputs, outputs))
-            free_slot = outputs.stop
+        inputs = (*map(slot_of, node.inputs), *(step if op.effect is Effect.RANDOM else ()))
+        if op.effect is not Effect.PURE:
+            first = emit(op, inputs, count)
+        # An equal pure op on the same slots has already computed the same values.
+        elif (first := computed.get((op, inputs), -1)) < 0:
+            first = computed[op, inputs] = emit(op, inputs, count)
+        first_slots[node] = first
+        if type(op) is Assign:
+            target, value = inputs
+            updates[target] = emit(op, (updates[target], value), 1) if target in updates else first
 
     program = Program(
         feeds=range(len(feeds)),
         constants=constants,
+        variables=variable_slots,
+        step=step,
         instructions=tuple(instructions),
         results=tuple(slot_of(fetch) if isinstance(fetch, Tensor) else None for fetch in fetches),
+        updates=tuple(updates.items()),
         size_arguments=_size_arguments(instructions, argument_count=constants.stop),
     )
-    return program, snapshots
+    return Lowered(program, snapshots, list(variables.values()))
 
 
 def _node_of(fetch: Fetch) -> Node:
@@ -77,6 +105,27 @@ def _check_feeds_suffice(nodes: list[Node], roots: list[Node], fed: dict[Tensor,
             f"no feed for the placeholder {' or '.join(missing)}; give it a value, as in "
             "session.run(y, {x: array}), or list it, as in session.compile(y, [x])"
         )
+
+
+def _check_assignments(nodes: list[Node], fed: dict[Tensor, int]) -> None:
+    """A run has no order among its updates, so only additions may share a variable."""
+    first_to_assign: dict[Node, Node] = {}
+    for node in nodes:
+        if type(node.op) is not Assign:
+            continue
+        target = node.inputs[0]
+        if target in fed:
+            raise ArgumentError(
+                f"the variable {target.name!r} is both fed and, by {node.name!r}, assigned; "
+                "to give it a value, feed the value of a tc.assign in a run of its own"
+            )
+        rival = first_to_assign.setdefault(target.node, node)
+        if rival is not node and not (node.op.accumulate and rival.op == node.op):
+            raise ArgumentError(
+                f"{rival.name!r} and {node.name!r} both update the variable {target.name!r} in "
+                "one run, where neither comes first; run them one after the other, or make "
+                "both tc.assign_add"
+            )
 
 
 def _merge_constants(nodes: list[Node], first_slot: int) -> tuple[list[Snapshot], dict[Node, int]]:

@@ -1,0 +1,61 @@
+"""The ops that exist only once every size is known."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import attrs
+import numpy as np
+
+from tfconv.graph.op import Op
+from tfconv.graph.spec import Spec
+from tfconv.ops.geometry import Convolution
+from tfconv.ops.reference import convolve
+
+
+@attrs.frozen
+class Literal(Op):
+    """A vector of sizes that a shape rule has already worked out."""
+
+    spec: Spec
+
+    def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
+        return (self.spec,)
+
+    def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
+        return (np.array(self.spec.values, self.spec.dtype),)
+
+
+@attrs.frozen
+class View(Op):
+    """The operand's cells under another shape. The interpreter shares their memory."""
+
+    shape: tuple[int, ...]
+
+    def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
+        return (Spec(operands[0].dtype, self.shape),)
+
+    def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
+        return (operands[0].reshape(self.shape).copy(),)
+
+
+@attrs.frozen
+class Convolve(Op):
+    """A primitive. Its operands are those of its kernel."""
+
+    convolution: Convolution
+    # The op that the user wrote.
+    origin: str
+
+    @property
+    def kind(self) -> str:
+        return self.origin
+
+    def changed(self, **changes: object) -> Convolve:
+        return Convolve(attrs.evolve(self.convolution, **changes), self.origin)
+
+    def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
+        return (Spec(self.convolution.dtype, self.convolution.result_shape),)
+
+    def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
+        return (convolve(self.convolution, *operands),)

@@ -1,5 +1,6 @@
 """Fast convolutions and their two gradients on NumPy arrays, with TensorFlow's semantics."""
 
+from tfconv.autodiff import gradients
 from tfconv.graph.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -12,7 +13,57 @@ from tfconv.graph.errors import (
 )
 from tfconv.graph.names import name_scope
 from tfconv.graph.tensor import Tensor
-from tfconv.ops.array import cast, shape
+from tfconv.ops import operators as _operators
+from tfconv.ops.activations import (
+    gelu,
+    hard_sigmoid,
+    hard_swish,
+    leaky_relu,
+    log_softmax,
+    relu,
+    relu6,
+    silu,
+    softmax,
+)
+from tfconv.ops.arithmetic import (
+    abs,
+    add,
+    ceil,
+    clip,
+    divide,
+    equal,
+    erf,
+    erfc,
+    exp,
+    floor,
+    floor_divide,
+    greater,
+    greater_equal,
+    less,
+    less_equal,
+    log,
+    log1p,
+    logical_and,
+    logical_not,
+    logical_or,
+    maximum,
+    minimum,
+    mod,
+    multiply,
+    negative,
+    not_equal,
+    pow,
+    round,
+    rsqrt,
+    sigmoid,
+    sign,
+    sqrt,
+    square,
+    subtract,
+    tanh,
+)
+from tfconv.ops.array import cast, shape, stop_gradient
+from tfconv.ops.broadcasting import broadcast_to, ones_like, zeros_like
 from tfconv.ops.builders import (
     conv,
     conv1D,
@@ -44,11 +95,31 @@ from tfconv.ops.builders import (
     depthwiseConv2dNativeBackpropInput,
     depthwiseConv2dNativeBackpropInput_,
 )
+from tfconv.ops.elementwise import where
+from tfconv.ops.gather import gather
+from tfconv.ops.matmul import matmul
+from tfconv.ops.normalization import (
+    batch_norm,
+    bias_add,
+    group_norm,
+    instance_norm,
+    layer_norm,
+    moments,
+)
 from tfconv.ops.options import DataFormat, OpParams, Padding
+from tfconv.ops.pad import pad
+from tfconv.ops.pooling import avg_pool, max_pool
+from tfconv.ops.random import dropout
+from tfconv.ops.reduction import reduce_max, reduce_mean, reduce_min, reduce_sum
+from tfconv.ops.resize import resize
+from tfconv.ops.shaping import concat, expand_dims, identity, reshape, squeeze, stack, transpose
+from tfconv.ops.slicing import split
 from tfconv.ops.sources import constant, placeholder
 from tfconv.ops.state import assign, assign_add, group, variable
 from tfconv.session import Session, evaluate
 from tfconv.tracing import jit
+
+_operators.install_operators()
 
 __version__ = "0.1.0"
 
@@ -66,9 +137,18 @@ __all__ = [
     "Session",
     "ShapeError",
     "Tensor",
+    "abs",
+    "add",
     "assign",
     "assign_add",
+    "avg_pool",
+    "batch_norm",
+    "bias_add",
+    "broadcast_to",
     "cast",
+    "ceil",
+    "clip",
+    "concat",
     "constant",
     "conv",
     "conv1D",
@@ -99,11 +179,77 @@ __all__ = [
     "depthwiseConv2dNativeBackpropInput",
     "depthwiseConv2dNativeBackpropInput_",
     "depthwiseConv2dNative_",
+    "divide",
+    "dropout",
+    "equal",
+    "erf",
+    "erfc",
     "evaluate",
+    "exp",
+    "expand_dims",
+    "floor",
+    "floor_divide",
+    "gather",
+    "gelu",
+    "gradients",
+    "greater",
+    "greater_equal",
     "group",
+    "group_norm",
+    "hard_sigmoid",
+    "hard_swish",
+    "identity",
+    "instance_norm",
     "jit",
+    "layer_norm",
+    "leaky_relu",
+    "less",
+    "less_equal",
+    "log",
+    "log1p",
+    "log_softmax",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "matmul",
+    "max_pool",
+    "maximum",
+    "minimum",
+    "mod",
+    "moments",
+    "multiply",
     "name_scope",
+    "negative",
+    "not_equal",
+    "ones_like",
+    "pad",
     "placeholder",
+    "pow",
+    "reduce_max",
+    "reduce_mean",
+    "reduce_min",
+    "reduce_sum",
+    "relu",
+    "relu6",
+    "reshape",
+    "resize",
+    "round",
+    "rsqrt",
     "shape",
+    "sigmoid",
+    "sign",
+    "silu",
+    "softmax",
+    "split",
+    "sqrt",
+    "square",
+    "squeeze",
+    "stack",
+    "stop_gradient",
+    "subtract",
+    "tanh",
+    "transpose",
     "variable",
+    "where",
+    "zeros_like",
 ]

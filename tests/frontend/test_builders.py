@@ -60,7 +60,6 @@ def test_full_rank_lists_follow_the_data_format():
         ({"explicit_paddings": [0] * 8}, "needs padding='EXPLICIT'"),
         ({"data_format": "NDHWC"}, "2-D convolution"),
         ({"boundary": "wrap"}, "nothing to fill"),
-        ({"boundary": "wrap", "padding": "SAME"}, "not supported"),
         ({"boundary": "mirror"}, "not one of constant"),
         ({"dilations": 3}, "spans 7 cells"),
         ({"name": "y:0"}, "name"),

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import operator
 import reprlib
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
-from tfconv.graph.errors import ArgumentTypeError, DTypeError, RangeError
+from tfconv.graph.errors import ArgumentError, ArgumentTypeError, DTypeError, RangeError, ShapeError
 from tfconv.graph.memory import memory_limit, out_of_memory
 
 # A value may move to a kind that ranks at least as high, if it is in range there.
@@ -25,6 +26,42 @@ def as_integer(value: Any, what: str) -> int:
         except TypeError:
             pass
     raise ArgumentTypeError(f"{what} takes whole numbers, not {reprlib.repr(value)}")
+
+
+def as_number(value: Any, what: str) -> float:
+    if isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool):
+        return float(value)
+    raise ArgumentTypeError(f"{what} must be a number, not {reprlib.repr(value)}")
+
+
+def as_choice(value: object, choices: Collection[str], what: str) -> str:
+    if isinstance(value, str) and value.lower() in choices:
+        return value.lower()
+    raise ArgumentError(f"{what} {value!r} is not one of {', '.join(choices)}")
+
+
+def as_axis(value: Any, rank: int, what: str) -> int:
+    """An axis counted from the front. A negative one counts from the back."""
+    axis = as_integer(value, what)
+    if not -rank <= axis < rank:
+        allowed = f"use {-rank} to {rank - 1}" if rank else "a scalar has no axes"
+        raise ShapeError(f"{what} {axis} is out of range for rank {rank}; {allowed}")
+    return axis % rank
+
+
+def as_axes(value: Any, rank: int, what: str) -> tuple[int, ...]:
+    """Distinct axes in the order given. None means all."""
+    if value is None:
+        return tuple(range(rank))
+    axes = tuple(as_axis(axis, rank, what) for axis in (value if is_sequence(value) else [value]))
+    if len(set(axes)) < len(axes):
+        raise ShapeError(f"{what} {list(value)} names an axis of rank {rank} twice")
+    return axes
+
+
+def accumulator_dtype(dtype: np.dtype) -> np.dtype:
+    """What the NumPy evaluations sum in."""
+    return np.promote_types(dtype, np.float64) if dtype.kind in "fc" else dtype
 
 
 def is_sequence(value: object) -> bool:

@@ -5,11 +5,15 @@ from __future__ import annotations
 import abc
 import enum
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
+from tfconv.graph.errors import ArgumentError
 from tfconv.graph.spec import Spec
+
+if TYPE_CHECKING:
+    from tfconv.graph.tensor import Node, Tensor
 
 
 class Effect(enum.Enum):
@@ -28,6 +32,8 @@ class Op(abc.ABC):
     effect: ClassVar[Effect] = Effect.PURE
     # The operands whose values, rather than just their shapes, the shape rule reads.
     size_operands: ClassVar[tuple[int, ...]] = ()
+    # False for an op whose results count as constants when differentiating.
+    differentiable: ClassVar[bool] = True
 
     @property
     def kind(self) -> str:
@@ -45,3 +51,13 @@ class Op(abc.ABC):
     @abc.abstractmethod
     def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
         """The op in plain NumPy. Each result is a fresh C-ordered array."""
+
+    def gradient(self, node: Node, index: int, *upstream: Tensor) -> Tensor | None:
+        """The gradient for the floating-point operand `node.inputs[index]`, or None for zero.
+
+        `upstream` has the gradient of each result. Rules build ops, so that any order works.
+        """
+        raise ArgumentError(
+            f"gradients: {node.name!r} comes from {self.kind}, which has no gradient; "
+            "wrap it in tc.stop_gradient to treat it as a constant"
+        )

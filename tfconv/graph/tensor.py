@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import weakref
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,6 +16,21 @@ from tfconv.graph.spec import Shape, Spec
 
 # Set while `jit` traces a function for all sizes at once.
 tracing_any_size = contextvars.ContextVar("tracing_any_size", default=False)
+
+# The builders behind Python's operators. `ops.operators` fills this in, as ops build on tensors.
+OPERATORS: dict[str, Callable[..., Tensor]] = {}
+
+
+def _unary(name: str) -> Callable[[Tensor], Tensor]:
+    return lambda tensor: OPERATORS[name](tensor)
+
+
+def _binary(name: str) -> Callable[[Tensor, Any], Tensor]:
+    return lambda tensor, other: OPERATORS[name](tensor, other)
+
+
+def _reflected(name: str) -> Callable[[Tensor, Any], Tensor]:
+    return lambda tensor, other: OPERATORS[name](other, tensor)
 
 
 class ExtentsNeeded(BaseException):
@@ -65,6 +80,20 @@ class Tensor:
     # Makes NumPy's operators defer to this class instead of treating a tensor as an object.
     __array_ufunc__ = None
 
+    __add__, __radd__ = _binary("add"), _reflected("add")
+    __sub__, __rsub__ = _binary("sub"), _reflected("sub")
+    __mul__, __rmul__ = _binary("mul"), _reflected("mul")
+    __truediv__, __rtruediv__ = _binary("truediv"), _reflected("truediv")
+    __floordiv__, __rfloordiv__ = _binary("floordiv"), _reflected("floordiv")
+    __mod__, __rmod__ = _binary("mod"), _reflected("mod")
+    __pow__, __rpow__ = _binary("pow"), _reflected("pow")
+    __matmul__, __rmatmul__ = _binary("matmul"), _reflected("matmul")
+    __and__, __rand__ = _binary("and"), _reflected("and")
+    __or__, __ror__ = _binary("or"), _reflected("or")
+    __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
+    __neg__, __abs__, __invert__ = _unary("neg"), _unary("abs"), _unary("invert")
+    __getitem__ = _binary("getitem")
+
     def __init__(self, node: Node, index: int) -> None:
         self.node = node
         self.index = index
@@ -96,6 +125,14 @@ class Tensor:
     def __repr__(self) -> str:
         return f"<Tensor {self.name!r} {self.spec} from {self.op.kind}>"
 
+    def __iter__(self) -> Iterator[Tensor]:
+        count = self.shape[0] if self.ndim else None
+        if count is None:
+            raise ArgumentTypeError(
+                f"{self!r} has no first axis of known extent to iterate over; index it instead"
+            )
+        return (self[index] for index in range(count))
+
     def __bool__(self) -> NoReturn:
         raise self._has_no_value()
 
@@ -117,6 +154,13 @@ def apply(op: Op, inputs: Sequence[Tensor] = (), name: str | None = None) -> Nod
     """Checks the inputs against the op's shape rule and adds a node. Computes nothing."""
     specs = op.infer([tensor.spec for tensor in inputs])
     return Node(op, tuple(inputs), specs, node_name(op.kind, name))
+
+
+def renamed(tensor: Tensor, name: str | None) -> Tensor:
+    """Gives the user's name to the last op of a composition."""
+    if name is None:
+        return tensor
+    return apply(tensor.op, tensor.node.inputs, name).output(tensor.index)
 
 
 def ordered(roots: Iterable[Node], cut: Container[Tensor] = ()) -> list[Node]:

@@ -9,38 +9,32 @@ import attrs
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tfconv.graph.arrays import (
-    as_array,
-    as_dtype,
-    as_integer,
-    check_convertible,
-    conform,
-    is_sequence,
-    native,
-)
-from tfconv.graph.errors import ArgumentTypeError, DTypeError, ShapeError
+from tfconv.graph.arrays import as_array, as_dtype, check_convertible, conform, native
+from tfconv.graph.errors import DTypeError
 from tfconv.graph.op import Op
 from tfconv.graph.spec import Spec
-from tfconv.graph.tensor import Tensor, apply
+from tfconv.graph.tensor import Node, Tensor, apply, renamed
+from tfconv.ops.folding import computed
+from tfconv.ops.functions import evaluate_function
 from tfconv.ops.sources import Placeholder, TensorLike, snapshot_of
 
-Sizes = Tensor | Sequence[int | None] | np.ndarray
-
-_SIZE_DTYPE = np.dtype(np.int64)
+SIZE_DTYPE = np.dtype(np.int64)
 
 
 @attrs.frozen
 class ShapeOf(Op):
+    differentiable = False
+
     @property
     def kind(self) -> str:
         return "shape"
 
     def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
         extents = operands[0].shape
-        return (Spec(_SIZE_DTYPE, (len(extents),), extents),)
+        return (Spec(SIZE_DTYPE, (len(extents),), extents),)
 
     def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
-        return (np.array(operands[0].shape, _SIZE_DTYPE),)
+        return (np.array(operands[0].shape, SIZE_DTYPE),)
 
 
 @attrs.frozen
@@ -48,16 +42,13 @@ class Cast(Op):
     dtype: np.dtype
 
     def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
-        _, extents, values = operands[0]
-        if values is None or self.dtype.kind not in "iu":
-            return (Spec(self.dtype, extents),)
-        wrapped = (v if v is None else int(np.array(v).astype(self.dtype)) for v in values)
-        return (Spec(self.dtype, extents, tuple(wrapped)),)
+        return (computed(self, operands, Spec(self.dtype, operands[0].shape)),)
 
     def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
-        source = operands[0] if self.dtype.kind in "bc" else operands[0].real
-        with np.errstate(all="ignore"):
-            return (source.astype(self.dtype, order="C"),)
+        return (evaluate_function("cast", operands, self.dtype),)
+
+    def gradient(self, node: Node, index: int, *upstream: Tensor) -> Tensor:
+        return cast(upstream[0], node.inputs[0].dtype)
 
 
 @attrs.frozen
@@ -69,10 +60,28 @@ class Convert(Op):
 
     def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
         check_convertible(operands[0].dtype, self.dtype, self.what)
-        return (Spec(self.dtype, operands[0].shape),)
+        return (computed(self, operands, Spec(self.dtype, operands[0].shape)),)
 
     def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
         return (conform(operands[0], self.dtype, self.what, copy=True),)
+
+    def gradient(self, node: Node, index: int, *upstream: Tensor) -> Tensor:
+        return cast(upstream[0], node.inputs[0].dtype)
+
+
+@attrs.frozen
+class StopGradient(Op):
+    differentiable = False
+
+    @property
+    def kind(self) -> str:
+        return "stop_gradient"
+
+    def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
+        return (operands[0],)
+
+    def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
+        return (operands[0].copy(),)
 
 
 def shape(input: TensorLike, name: str | None = None) -> Tensor:
@@ -86,6 +95,11 @@ def cast(input: TensorLike, dtype: DTypeLike, name: str | None = None) -> Tensor
     return apply(op, [as_tensor(input, "cast: input")], name).output()
 
 
+def stop_gradient(input: TensorLike, name: str | None = None) -> Tensor:
+    """`input` as a value that `gradients` treats as a constant."""
+    return apply(StopGradient(), [as_tensor(input, "stop_gradient: input")], name).output()
+
+
 def as_tensor(value: TensorLike, what: str) -> Tensor:
     if isinstance(value, Tensor):
         return value
@@ -93,24 +107,31 @@ def as_tensor(value: TensorLike, what: str) -> Tensor:
     return snapshot_of(array, native(array.dtype), what)
 
 
-def as_sizes(value: Any, what: str) -> Tensor:
-    if isinstance(value, Tensor):
-        return value
-    if not is_sequence(value) or any(entry is None for entry in value):
-        raise ArgumentTypeError(
-            f"{what} must be a sequence of ints or an integer tensor, not {value!r}; "
-            "tc.shape(x) gives the sizes of a tensor with unknown extents"
+def as_floating(value: TensorLike, what: str) -> Tensor:
+    tensor = as_tensor(value, what)
+    if tensor.dtype.kind != "f":
+        raise DTypeError(
+            f"{what} is {tensor.dtype}, but must be floating-point; "
+            "convert it with tc.cast(x, 'float32')"
         )
-    sizes = [as_integer(entry, what) for entry in value]
-    if any(abs(size) >= 2**63 for size in sizes):
-        raise ShapeError(f"{what} {sizes} is too large for any array")
-    return snapshot_of(np.array(sizes, _SIZE_DTYPE), _SIZE_DTYPE, what)
+    return tensor
+
+
+def as_type(tensor: Tensor, dtype: np.dtype, name: str | None = None) -> Tensor:
+    """The end of a composition: `tensor` in `dtype`, under the user's name."""
+    return renamed(tensor, name) if tensor.dtype == dtype else cast(tensor, dtype, name)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """Compositions compute half precision in float32, so that they round only once."""
+    return cast(tensor, np.float32) if tensor.dtype == np.float16 else tensor
 
 
 def of_one_dtype(kind: str, operands: Mapping[str, TensorLike]) -> list[Tensor]:
     """The named operands as tensors of a single dtype.
 
-    Arrays take the dtype of the tensors beside them. With no tensor they promote as in NumPy.
+    Arrays take the dtype of the tensors beside them. With no tensor they promote as in NumPy,
+    where Python scalars are weak.
     """
     values = {
         name: value if isinstance(value, Tensor) else as_array(value, f"{kind}: {name}")
@@ -120,7 +141,11 @@ def of_one_dtype(kind: str, operands: Mapping[str, TensorLike]) -> list[Tensor]:
     if len(set(fixed.values())) > 1:
         listed = " but ".join(f"{name} is {dtype}" for name, dtype in fixed.items())
         raise DTypeError(f"{kind}: {listed}; give the tensors one dtype with tc.cast")
-    dtype = np.result_type(*(fixed.values() or [value.dtype for value in values.values()]))
+    promoted: list[Any] = [
+        operand if type(operand) in (bool, int, float, complex) else values[name].dtype
+        for name, operand in operands.items()
+    ]
+    dtype = np.result_type(*(fixed.values() or promoted))
     return [_converted(value, dtype, f"{kind}: {name}") for name, value in values.items()]
 
 

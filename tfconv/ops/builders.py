@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar, Unpack
 
 from tfconv.graph.errors import ArgumentTypeError, ShapeError
 from tfconv.graph.tensor import Tensor, apply
-from tfconv.ops.array import Sizes, as_sizes, of_one_dtype, shape
+from tfconv.ops.array import of_one_dtype, shape
 from tfconv.ops.convolution import (
     Conv,
     ConvBackpropFilter,
@@ -28,6 +28,7 @@ from tfconv.ops.options import (
     parse_padding,
     parse_steps,
 )
+from tfconv.ops.shaping import Sizes, as_sizes
 from tfconv.ops.sources import TensorLike
 
 MAX_RANK = 8
@@ -40,8 +41,8 @@ Keywords:
     data_format: DataFormat.CHANNEL_LAST (the default) or CHANNEL_FIRST, or "NHWC", "NCHW" and
         so on. It never affects the filter.
     strides, dilations: an int (1 by default), one per spatial axis, or TensorFlow's full-rank list.
-    boundary: what fills the padding, in numpy.pad's words. Only "constant" (zeros) is supported.
-        scipy.ndimage calls constant, reflect, symmetric, edge and wrap "constant", "mirror",
+    boundary: what fills the padding, in numpy.pad's words: "constant" (zeros, the default),
+        "reflect", "symmetric", "edge" or "wrap". scipy.ndimage calls these "constant", "mirror",
         "reflect", "nearest" and "wrap".
     name: the tensor's name.
 """

@@ -17,10 +17,12 @@ import numpy as np
 from tfconv.graph.errors import DTypeError, ShapeError
 from tfconv.graph.op import Op
 from tfconv.graph.spec import Shape, Spec, compatible, known
+from tfconv.graph.tensor import Node, Tensor, apply
 from tfconv.ops import reference
+from tfconv.ops.array import shape
 from tfconv.ops.geometry import Axis, Convolution, Geometry, Primitive
 from tfconv.ops.options import DataFormat, Padding, Pads
-from tfconv.ops.padding import AxisPadding, padded_axis, transposed_extent
+from tfconv.ops.padding import AxisPadding, padded_axis, per_axis, transposed_extent
 
 _DTYPES = frozenset(map(np.dtype, ("float16", "float32", "float64")))
 
@@ -77,6 +79,7 @@ class ConvolutionOp(Op):
         self, operands: Sequence[Spec], result: Spec, constant_filter: bool = False
     ) -> Convolution:
         """The primitive that computes this op, once `infer` has passed with every size known."""
+        assert self.boundary == "constant", "boundary.without_boundary rewrites the others"
         input, filter, _ = self._forward_shapes(operands)
         batch, extents, channels = self.data_format.split(input)
         *taps, depth, outputs = known(filter)
@@ -95,13 +98,48 @@ class ConvolutionOp(Op):
         convolution = self.convolution(specs, self.infer(specs)[0])
         return (reference.convolve(convolution, *(operands[i] for i in self.data_operands)),)
 
+    def gradient(self, node: Node, index: int, *upstream: Tensor) -> Tensor:
+        # The three primitives are the partial derivatives of one sum over (x, w, dy). So with the
+        # upstream gradient in the place of this op's result, each is one of the other two.
+        first, second = (node.inputs[position] for position in self.data_operands)
+        for_first = index == self.data_operands[0]
+        match self.primitive:
+            case Primitive.FORWARD:
+                x, w, dy = first, second, upstream[0]
+                wanted = Primitive.INPUT_GRADIENT if for_first else Primitive.FILTER_GRADIENT
+            case Primitive.INPUT_GRADIENT:
+                x, w, dy = upstream[0], second, first
+                wanted = Primitive.FORWARD if for_first else Primitive.FILTER_GRADIENT
+            case Primitive.FILTER_GRADIENT:
+                x, w, dy = first, upstream[0], second
+                wanted = Primitive.INPUT_GRADIENT if for_first else Primitive.FORWARD
+        match wanted:
+            case Primitive.FORWARD:
+                inputs = [x, w]
+            case Primitive.INPUT_GRADIENT:
+                inputs = [shape(x), w, dy]
+            case Primitive.FILTER_GRADIENT:
+                inputs = [x, shape(w), dy]
+        return apply(self.sibling(wanted), inputs).output()
+
+    def sibling(self, primitive: Primitive) -> ConvolutionOp:
+        """The op with these attributes that computes `primitive`, under its builder's name."""
+        op_type, mirrored, generic = _FAMILY[primitive]
+        if self.depthwise:
+            builder = f"depthwiseConv2dNative{mirrored}"
+        elif self.builder.startswith(f"conv{self.rank}D"):
+            builder = f"conv{self.rank}D{mirrored}{'V2' if mirrored and self.rank == 3 else ''}"
+        else:
+            builder = generic
+        return op_type(**attrs.asdict(self, recurse=False) | {"builder": builder})
+
     @abc.abstractmethod
     def _forward_shapes(self, operands: Sequence[Spec]) -> tuple[Shape, Shape, Shape | None]:
         """The forward convolution's input and filter, and its output if that is an operand."""
 
     @property
     def _paddings(self) -> tuple[AxisPadding, ...]:
-        return (self.padding,) * self.rank if isinstance(self.padding, Padding) else self.padding
+        return per_axis(self.padding, self.rank)
 
     def _check_data(self, name: str, operand: Spec) -> None:
         if operand.dtype not in _DTYPES:
@@ -183,8 +221,7 @@ class ConvolutionOp(Op):
                 yield None
                 continue
             axis = padded_axis(extent, taps, self.strides[index], self.dilations[index], padding)
-            # TensorFlow rounds the output's extent toward zero, so a near miss is just empty.
-            if extent and axis.reach - axis.padded_extent >= 2 * axis.stride:
+            if axis.overhangs:
                 raise ShapeError(
                     f"{self.kind}: {self.roles[1]} {list(filter)} spans {axis.reach} cells on "
                     f"spatial axis {index}, but {self.roles[0]} {list(input)} has only "
@@ -298,3 +335,11 @@ class ConvTranspose(ConvolutionOp):
 
     def _filter_channels(self) -> list[str]:
         return ["out / groups", "in"]
+
+
+# Each primitive's op, the suffix of its mirrored builders, and its builder for any rank.
+_FAMILY: dict[Primitive, tuple[type[ConvolutionOp], str, str]] = {
+    Primitive.FORWARD: (Conv, "", "conv"),
+    Primitive.INPUT_GRADIENT: (ConvBackpropInput, "BackpropInput", "conv_backprop_input"),
+    Primitive.FILTER_GRADIENT: (ConvBackpropFilter, "BackpropFilter", "conv_backprop_filter"),
+}

@@ -47,6 +47,14 @@ class Axis:
         return self.before + self.extent + self.after
 
     @property
+    def overhangs(self) -> bool:
+        """Whether the window is too wide for the input.
+
+        TensorFlow rounds the output's extent toward zero, so a near miss is just empty.
+        """
+        return self.extent > 0 and self.reach - self.padded_extent >= 2 * self.stride
+
+    @property
     def positions(self) -> int:
         """The output's extent."""
         return max((self.padded_extent - self.reach) // self.stride + 1, 0)

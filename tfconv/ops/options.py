@@ -6,13 +6,13 @@ import enum
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
-from tfconv.graph.arrays import as_integer, is_sequence
+from tfconv.graph.arrays import as_choice, as_integer, is_sequence
 from tfconv.graph.errors import ArgumentError, ArgumentTypeError
 
 # The largest stride, dilation or pad, as in TensorFlow's 32-bit attributes.
 MAX_STEP = 2**31 - 1
 
-_BOUNDARIES = ("constant", "reflect", "symmetric", "edge", "wrap")
+BOUNDARIES = ("constant", "reflect", "symmetric", "edge", "wrap")
 _SPATIAL_LETTERS = {1: "W", 2: "HW", 3: "DHW"}
 
 
@@ -122,7 +122,7 @@ def parse_data_format(kind: str, value: object, rank: int) -> DataFormat:
     if isinstance(value, str) and value.upper() in spellings:
         return spellings[value.upper()]
     raise ArgumentError(
-        f"{kind}: data_format {value!r} does not describe a {rank}-D convolution; "
+        f"{kind}: data_format {value!r} does not describe {rank}-D data; "
         f"use one of {', '.join(spellings)}"
     )
 
@@ -198,18 +198,12 @@ def _parse_explicit(what: str, value: Any, rank: int, data_format: DataFormat) -
 
 
 def parse_boundary(kind: str, value: object, padding: Padding | Pads) -> str:
-    if not isinstance(value, str) or value not in _BOUNDARIES:
-        raise ArgumentError(f"{kind}: boundary {value!r} is not one of {', '.join(_BOUNDARIES)}")
-    if value == "constant":
-        return value
-    if padding is Padding.VALID:
+    boundary = as_choice(value, BOUNDARIES, f"{kind}: boundary")
+    if boundary != "constant" and padding is Padding.VALID:
         raise ArgumentError(
             f"{kind}: boundary {value!r} has nothing to fill with VALID padding; try padding='SAME'"
         )
-    raise ArgumentError(
-        f"{kind}: boundary {value!r} is not supported, only 'constant'; "
-        f"pad the array with numpy.pad(mode={value!r}) and use VALID padding"
-    )
+    return boundary
 
 
 def _in_range(value: object, lowest: int, what: str) -> int:

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from tfconv.ops.geometry import Axis, window_reach
-from tfconv.ops.options import Padding
+from tfconv.ops.options import Padding, Pads
 
 AxisPadding = Padding | tuple[int, int]
+
+
+def per_axis(padding: Padding | Pads, rank: int) -> tuple[AxisPadding, ...]:
+    return (padding,) * rank if isinstance(padding, Padding) else padding
 
 
 def padded_axis(extent: int, taps: int, stride: int, dilation: int, padding: AxisPadding) -> Axis:

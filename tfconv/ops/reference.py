@@ -73,13 +73,14 @@ def _filter_gradient(geometry: Geometry, x: np.ndarray, dy: np.ndarray) -> np.nd
 
 def _links(geometry: Geometry, inputs: Block, outputs: Block) -> Iterator[Link]:
     """Each tap with the input and output cells that it connects, relative to the blocks."""
-    per_axis = map(_axis_links, geometry.axes, inputs[1:], outputs[1:])
+    per_axis = map(axis_links, geometry.axes, inputs[1:], outputs[1:])
     for combination in itertools.product(*per_axis):
         tap, read, written = zip(*combination, strict=True)
         yield tap, (..., *read, slice(None)), (..., *written, slice(None))
 
 
-def _axis_links(axis: Axis, inputs: range, outputs: range) -> Iterator[tuple[int, slice, slice]]:
+def axis_links(axis: Axis, inputs: range, outputs: range) -> Iterator[tuple[int, slice, slice]]:
+    """Each tap that reads some of `inputs`, with the cells that it reads and writes."""
     stride = axis.stride
     for tap in range(axis.taps):
         # Output `o` of the block reads input `o * stride + offset` of the block.

@@ -24,6 +24,8 @@ TensorLike = Tensor | ArrayLike
 class Constant(Op):
     snapshot: Snapshot
 
+    differentiable = False
+
     def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
         return (Spec.of(self.snapshot.array),)
 
@@ -37,6 +39,8 @@ class Placeholder(Op):
     shape: Shape
     # An argument of a `jit` function follows the dtype rules of the array that it stands for.
     stands_for_array: bool = False
+
+    differentiable = False
 
     def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
         return (Spec(self.dtype, self.shape),)

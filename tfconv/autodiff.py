@@ -1,0 +1,123 @@
+"""Reverse-mode differentiation over the ops' own rules."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tfconv.graph.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
+from tfconv.graph.spec import compatible, is_known
+from tfconv.graph.tensor import Node, Tensor, ordered
+from tfconv.nesting import flatten, unflatten
+from tfconv.ops.array import of_one_dtype, shape
+from tfconv.ops.broadcasting import broadcast_to, ones_like, zeros_like
+from tfconv.ops.shaping import reshape
+
+
+def gradients(ys: Any, xs: Any, grad_ys: Any = None) -> Any:
+    """The gradient of the sum of all `ys` for each of `xs`, nested like `xs`.
+
+    Both are a tensor, or lists, tuples and dicts of them. `grad_ys`, nested like `ys`, weights
+    their cells; None stands for ones. An x that no y depends on gets zeros. The results are
+    ordinary tensors, so they can be differentiated in turn.
+    """
+    targets, sources = _tensors(ys, "ys"), _tensors(xs, "xs")
+    nodes = ordered(target.node for target in targets)
+    varying = _varying(nodes, sources)
+    totals: dict[Tensor, Tensor] = {}
+
+    def accumulate(tensor: Tensor, gradient: Tensor) -> None:
+        gradient = _with_known_extents(gradient, tensor)
+        totals[tensor] = totals[tensor] + gradient if tensor in totals else gradient
+
+    for target, weight in zip(targets, _weights(ys, grad_ys), strict=True):
+        accumulate(target, _seed(target, weight))
+    for node in reversed(nodes):
+        outputs = _outputs(node)
+        if not node.op.differentiable or not any(output in totals for output in outputs):
+            continue
+        upstream = [_total(totals, output) for output in outputs]
+        for index, operand in enumerate(node.inputs):
+            if operand not in varying:
+                continue
+            if operand.dtype.kind == "c":
+                raise DTypeError(
+                    f"gradients: the path passes through {operand!r}, but complex tensors have no "
+                    "gradient; keep real and imaginary parts apart"
+                )
+            if (gradient := node.op.gradient(node, index, *upstream)) is not None:
+                accumulate(operand, gradient)
+    return unflatten(xs, [_total(totals, source) for source in sources])
+
+
+def _tensors(nest: Any, name: str) -> list[Tensor]:
+    tensors = flatten(nest)
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise ArgumentTypeError(
+                f"gradients: {name} must be tensors, not {type(tensor).__name__}; wrap an array in "
+                "tc.constant before building on it"
+            )
+        if tensor.dtype.kind != "f":
+            raise DTypeError(
+                f"gradients: {name} has {tensor!r}, but only floating-point tensors have "
+                "gradients; convert it with tc.cast"
+            )
+    return tensors
+
+
+def _outputs(node: Node) -> list[Tensor]:
+    return [node.output(index) for index in range(len(node.specs))]
+
+
+def _varying(nodes: Sequence[Node], sources: Sequence[Tensor]) -> set[Tensor]:
+    """The tensors that depend smoothly on a source: no other needs a gradient."""
+    varying = set(sources)
+    for node in nodes:
+        if node.op.differentiable and not varying.isdisjoint(node.inputs):
+            varying.update(output for output in _outputs(node) if output.dtype.kind in "fc")
+    return varying
+
+
+def _weights(ys: Any, grad_ys: Any) -> list[Any]:
+    """One entry for each y. It follows the nesting of `ys`, since a list may also be an array."""
+    if isinstance(ys, Tensor):
+        listed = isinstance(grad_ys, list | tuple) and len(grad_ys) == 1
+        # As in TensorFlow, a lone y may have its weights in a list.
+        lone = listed and getattr(grad_ys[0], "ndim", None) == ys.ndim
+        return [grad_ys[0] if lone else grad_ys]
+    if grad_ys is None:
+        return [None] * len(flatten(ys))
+    keys = range(len(ys)) if isinstance(ys, list | tuple) else list(ys)
+    try:
+        pairs = [(ys[key], grad_ys[key]) for key in keys] if len(grad_ys) == len(ys) else None
+    except (LookupError, TypeError):
+        pairs = None
+    if pairs is None:
+        raise ArgumentError(f"gradients: grad_ys must be nested like ys, with {len(ys)} entries")
+    return [weight for y, entry in pairs for weight in _weights(y, entry)]
+
+
+def _seed(y: Tensor, weight: Any) -> Tensor:
+    if weight is None:
+        return ones_like(y)
+    # A constant stands in for y, which might be a `jit` argument and so give way in dtype.
+    _, seed = of_one_dtype("gradients", {"ys": zeros_like(y), "grad_ys": weight})
+    if seed.ndim and not compatible(seed.spec.shape, y.spec.shape):
+        raise ShapeError(
+            f"gradients: grad_ys has shape {list(seed.spec.shape)} for {y!r}; give a scalar or "
+            "one weight for each cell"
+        )
+    matches = is_known(y.spec.shape) and seed.spec.shape == y.spec.shape
+    return seed if matches else broadcast_to(seed, shape(y))
+
+
+def _total(totals: dict[Tensor, Tensor], tensor: Tensor) -> Tensor:
+    return totals[tensor] if tensor in totals else zeros_like(tensor)
+
+
+def _with_known_extents(gradient: Tensor, tensor: Tensor) -> Tensor:
+    """The gradient, with every extent known that its tensor's is."""
+    pairs = zip(gradient.spec.shape, tensor.spec.shape, strict=True)
+    vaguer = any(ours is None and theirs is not None for ours, theirs in pairs)
+    return reshape(gradient, shape(tensor)) if vaguer else gradient

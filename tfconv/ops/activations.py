@@ -1,0 +1,81 @@
+"""Activations, composed from the elementwise functions."""
+
+from __future__ import annotations
+
+import math
+
+from tfconv.graph.arrays import as_axis
+from tfconv.graph.tensor import Tensor
+from tfconv.ops.arithmetic import erfc, exp, log, minimum, sigmoid
+from tfconv.ops.array import as_floating, as_type, stop_gradient, widened
+from tfconv.ops.elementwise import elementwise, where
+from tfconv.ops.reduction import reduce_max, reduce_sum
+from tfconv.ops.sources import TensorLike
+
+
+def relu(features: TensorLike, name: str | None = None) -> Tensor:
+    """max(features, 0). A NaN stays one."""
+    return elementwise("relu", features, name=name)
+
+
+def relu6(features: TensorLike, name: str | None = None) -> Tensor:
+    """min(max(features, 0), 6). The gradient is 0 at both corners."""
+    return minimum(6, relu(features), name)
+
+
+def leaky_relu(features: TensorLike, alpha: TensorLike = 0.2, name: str | None = None) -> Tensor:
+    """`features` where it is positive, and `alpha` times it elsewhere."""
+    x = as_floating(features, "leaky_relu: features")
+    return where(x > 0, x, x * alpha, name)
+
+
+def gelu(features: TensorLike, approximate: bool = False, name: str | None = None) -> Tensor:
+    """x times the normal distribution function of x, or its usual approximation by tanh."""
+    tensor = as_floating(features, "gelu: features")
+    x = widened(tensor)
+    # erfc(-z) is 1 + erf(z), and sigmoid(2z) is (1 + tanh(z)) / 2, without their cancellation.
+    if approximate:
+        gate = sigmoid(x * (1 + 0.044715 * (x * x)) * math.sqrt(8 / math.pi))
+    else:
+        gate = 0.5 * erfc(x * -math.sqrt(0.5))
+    return as_type(x * gate, tensor.dtype, name)
+
+
+def silu(features: TensorLike, name: str | None = None) -> Tensor:
+    """x * sigmoid(x), also known as swish."""
+    tensor = as_floating(features, "silu: features")
+    x = widened(tensor)
+    return as_type(x * sigmoid(x), tensor.dtype, name)
+
+
+def hard_sigmoid(features: TensorLike, name: str | None = None) -> Tensor:
+    """relu6(x + 3) / 6."""
+    x = as_floating(features, "hard_sigmoid: features")
+    return as_type(relu6(widened(x) + 3) * (1 / 6), x.dtype, name)
+
+
+def hard_swish(features: TensorLike, name: str | None = None) -> Tensor:
+    """x * hard_sigmoid(x)."""
+    tensor = as_floating(features, "hard_swish: features")
+    x = widened(tensor)
+    return as_type(x * hard_sigmoid(x), tensor.dtype, name)
+
+
+def softmax(logits: TensorLike, axis: int = -1, name: str | None = None) -> Tensor:
+    """exp(logits), divided by its sum over `axis`."""
+    x = as_floating(logits, "softmax: logits")
+    weights = exp(_below_maximum(x, as_axis(axis, x.ndim, "softmax: axis")))
+    return as_type(weights / reduce_sum(weights, axis, keepdims=True), x.dtype, name)
+
+
+def log_softmax(logits: TensorLike, axis: int = -1, name: str | None = None) -> Tensor:
+    """The logarithm of `softmax`, which stays finite where that underflows."""
+    x = as_floating(logits, "log_softmax: logits")
+    shifted = _below_maximum(x, as_axis(axis, x.ndim, "log_softmax: axis"))
+    return as_type(shifted - log(reduce_sum(exp(shifted), axis, keepdims=True)), x.dtype, name)
+
+
+def _below_maximum(logits: Tensor, axis: int) -> Tensor:
+    # The shift keeps exp from overflowing. It cancels in the result, so it needs no gradient.
+    x = widened(logits)
+    return x - stop_gradient(reduce_max(x, axis, keepdims=True))

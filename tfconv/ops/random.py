@@ -1,0 +1,89 @@
+"""Counter-based random numbers, and dropout."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+
+import attrs
+import numpy as np
+
+from tfconv.graph.arrays import as_integer, as_number
+from tfconv.graph.errors import ArgumentError
+from tfconv.graph.op import Effect, Op
+from tfconv.graph.spec import Spec
+from tfconv.graph.tensor import Tensor, apply
+from tfconv.ops.array import as_floating, shape
+from tfconv.ops.elementwise import where
+from tfconv.ops.folding import sizes_of
+from tfconv.ops.shaping import identity
+from tfconv.ops.sources import TensorLike
+
+# The constants of SplitMix64: its increment, and the (shift, multiplier) rounds of its mixer.
+INCREMENT = 0x9E3779B97F4A7C15
+ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+# A float32 holds this many random bits exactly.
+UNIFORM_BITS = 24
+
+
+def splitmix64(seed: int, counters: np.ndarray) -> np.ndarray:
+    """The outputs with these uint64 numbers, from 0, of the generator that starts at `seed`."""
+    state = (counters + np.uint64(1)) * np.uint64(INCREMENT) + np.uint64(seed)
+    for shift, multiplier in ROUNDS:
+        state = (state ^ (state >> np.uint64(shift))) * np.uint64(multiplier)
+    return state
+
+
+@attrs.frozen
+class RandomUniform(Op):
+    """float32 numbers in [0, 1) that depend only on the seed, the step and the cell's position.
+
+    The operand is the result's sizes. `evaluate` also takes the session's step, a 0-d int64.
+    """
+
+    seed: int
+
+    effect = Effect.RANDOM
+    size_operands = (0,)
+    differentiable = False
+
+    @property
+    def kind(self) -> str:
+        return "random_uniform"
+
+    def key(self, step: int) -> int:
+        """The seed of one step's generator, whose output i makes cell i."""
+        return int(splitmix64(self.seed, np.array([step], np.uint64))[0])
+
+    def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
+        return (Spec(np.dtype(np.float32), sizes_of(operands[0], "random_uniform: shape")),)
+
+    def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
+        sizes, step = operands[0].tolist(), int(operands[1])
+        bits = splitmix64(self.key(step), np.arange(math.prod(sizes), dtype=np.uint64))
+        whole = (bits >> np.uint64(64 - UNIFORM_BITS)).astype(np.float32)
+        return ((whole * 2.0**-UNIFORM_BITS).reshape(sizes),)
+
+
+def dropout(
+    x: TensorLike,
+    rate: float,
+    *,
+    seed: int | None = None,
+    training: bool = True,
+    name: str | None = None,
+) -> Tensor:
+    """Zeroes each cell with probability `rate`, and divides the others by 1 - `rate`.
+
+    The mask follows from `seed` and the session's step, so give each dropout its own seed. By
+    default one is drawn when the op is built. Unless `training`, the result is `x`.
+    """
+    tensor, rate = as_floating(x, "dropout: x"), as_number(rate, "dropout: rate")
+    if not 0 <= rate < 1:
+        raise ArgumentError(f"dropout: rate must be at least 0 and less than 1, not {rate}")
+    if not training or rate == 0:
+        return tensor if name is None else identity(tensor, name)
+    seed = int.from_bytes(os.urandom(8)) if seed is None else as_integer(seed, "dropout: seed")
+    uniform = apply(RandomUniform(seed % 2**64), [shape(tensor)]).output()
+    return where(uniform < rate, 0, tensor * (1 / (1 - rate)), name)

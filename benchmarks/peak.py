@@ -16,6 +16,7 @@ from benchmarks.workloads import Problem
 from tfconv.engines.cpu import job, memory
 from tfconv.engines.cpu.codegen import Function, Int, Pointer, Routine
 from tfconv.engines.cpu.machine import host
+from tfconv.engines.cpu.pool import array
 
 ROWS = ("3x3-56", "3x3-14", "3x3-batch1")
 ROUNDS = 9
@@ -42,10 +43,10 @@ def main() -> None:
     threads = options.parser(__doc__).parse_args().threads
     machine = host()
     flops = 2 * machine.lanes(SINGLE) * CHAINS * TRIPS * TASKS
-    stage = job.Stage(Multiply(), job.Table.of([0]), (), TASKS, 1e7, CHAINS * machine.vector_bytes)
-    run, scratch_bytes = job.Team(machine, threads).link([stage])
+    stage = job.Stage(Multiply(), job.Table.of([0]), (array(0),), TASKS, 1e7, CHAINS * machine.vector_bytes)
+    run, scratch_bytes = job.Team(machine, threads).link([stage], arrays=1)
     data = np.random.default_rng(0).uniform(-1, 1, 16 * (CHAINS + 2)).astype(SINGLE)
-    peak = functools.partial(run, data, data, data, memory.borrow(scratch_bytes))
+    peak = functools.partial(run, data, memory.borrow(scratch_bytes))
 
     print(f"{processor()}, threads={threads}, algorithm=direct.\n")
     library = Library(Settings(threads=threads, algorithm="direct"))

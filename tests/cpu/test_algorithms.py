@@ -4,14 +4,15 @@ import collections
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import tfconv as tc
 from tests import harness
 from tests.cpu.forcing import ALGORITHMS, forced_session, layers_for, machines, promise_of, suitable
 from tests.harness import Checker
-from tests.oracle import PRIMITIVES
+from tests.oracle import PRIMITIVES, Layer
+from tests.processes import run_python
 from tfconv.engines.cpu import memory
 
 each_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -47,7 +48,7 @@ def test_planted_values_stay_local_at_any_thread_count(algorithm, data):
                 operands.dy[...] /= 16
             alone, shared = (harness.compute(s, layer, primitive, operands) for s in sessions)
             harness.assert_accurate(alone, layer, primitive, operands, promise_of(algorithm))
-            np.testing.assert_array_equal(shared, alone)
+            harness.assert_same_bits(shared, alone)
 
 
 @each_algorithm
@@ -92,9 +93,9 @@ def test_every_leftover(algorithm):
 def test_nothing_depends_on_what_memory_held_before(algorithm, monkeypatch):
     aligned = memory.aligned
 
-    def poisoned(shape, dtype, *, zeroed=False):
-        array = aligned(shape, dtype, zeroed=zeroed)
-        array.view(np.uint8).fill(0 if zeroed else 255)  # NaN as any float, -1 as an offset
+    def poisoned(shape, dtype):
+        array = aligned(shape, dtype)
+        array.view(np.uint8).fill(255)  # NaN as any float, -1 as an offset
         return array
 
     monkeypatch.setattr(memory, "_ALIGNED_BYTES", 0)
@@ -114,6 +115,26 @@ class TestGuard:
         dy[...] = dy > 0
         y, dx, _ = Checker(forced_session(algorithm)).check(layer, operands)
         assert min(y.min(), dx.min()) == 0
+
+    def test_nor_do_they_in_the_filter_gradient(self, algorithm):
+        layer = suitable(algorithm, in_channels=31, out_channels=29)
+        x, _, dy = operands = layer.normal_operands()
+        for array in (x, dy):
+            array[...] = array == array.max(axis=-1, keepdims=True)
+        assert (
+            harness.compute(forced_session(algorithm), layer, "filter_gradient", operands).min()
+            == 0
+        )
+
+    def test_a_large_channel_hides_no_masked_value(self, algorithm):
+        layer = suitable(algorithm, extents=(40, 40))
+        x, _, dy = operands = layer.normal_operands()
+        x[..., 0], dy[:, 9:12, 9:12] = 1e9, 0
+        session = forced_session(algorithm)
+        clean = harness.compute(session, layer, "filter_gradient", operands)[:, :, 1:]
+        x[:, 10, 10, 1:] = -1e9
+        masked = harness.compute(session, layer, "filter_gradient", operands)[:, :, 1:]
+        np.testing.assert_allclose(masked, clean, atol=1e-5 * np.abs(clean).max())
 
     @pytest.mark.parametrize("value", [1e30, -9999.0])
     def test_a_masked_value_leaves_the_filter_gradient_alone(self, algorithm, value):
@@ -151,12 +172,56 @@ class TestGuard:
         assert (np.isnan(y) == (np.arange(5) == 2)).all()
 
 
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_the_bound_holds_when_every_channel_rounds_alike(rank):
+    """The worst case known: random signs that are equal in all channels, under a single tap."""
+    layer = Layer(({1: 4000, 2: 84, 3: 20}[rank],) * rank, (3,) * rank, 64, 32, padding="VALID")
+    x, w, _ = operands = layer.normal_operands()
+    for seed in range(2600, 2610):
+        random, pixels = np.random.default_rng(seed), (*x.shape[:-1], 1)
+        signs = random.choice([-1.0, 1], pixels)
+        x[...] = signs * np.where(
+            random.random(pixels) < 0.3, 1.55 * random.uniform(0.97, 1, pixels), 1
+        )
+        w[...] = 0
+        w[(2,) * rank] = random.uniform(1, 2, 32)
+        Checker(tc.Session()).check(layer, operands, ["forward"])
+
+
+@given(
+    extent=st.integers(33, 300),
+    taps=st.sampled_from([1, 2, 3, 70]),
+    stride=st.integers(1, 3),
+    pads=st.tuples(*[st.sampled_from([0, 1, 2, 40, 90])] * 2),
+)
+@example(extent=33, taps=1, stride=1, pads=(0, 1))
+@example(extent=67, taps=2, stride=2, pads=(0, 0))
+@example(extent=33, taps=70, stride=1, pads=(90, 0))
+def test_a_plan_shared_by_like_sizes_fits_each_ones_borders(extent, taps, stride, pads):
+    padding = (pads[0], max(pads[1], taps - extent - pads[0]))
+    layer = Layer((extent,), (taps,), 16, 16, batch=3, strides=(stride,), padding=(padding,))
+    Checker(tc.Session()).check(layer)
+
+
 @pytest.mark.parametrize("name", ["3x3", "5x5", "long-signal"])
 def test_the_planner_leaves_the_plain_sum_only_when_allowed(name):
     layer = harness.LARGE_LAYERS[name]
     if name == "long-signal":
-        layer = type(layer)((200_000,), (20_001,))
+        layer = Layer((200_000,), (20_001,))
     tensor = harness.build(layer, "forward", layer.normal_operands())
     fast = "FFT" if name == "long-signal" else "Winograd"
     assert fast in tc.Session().explain(tensor)
     assert fast not in tc.Session(algorithm="direct").explain(tensor)
+
+
+def test_the_fft_works_on_after_the_main_thread_has_ended():
+    script = """
+import threading, numpy as np, tfconv as tc
+y, session = tc.conv1D(np.ones((1, 400_000, 1)), np.ones((2001, 1, 1))), tc.Session(threads=2)
+assert "FFT" in session.explain(y)
+def late():
+    threading.main_thread().join()
+    print(round(session.run(y).max()))
+threading.Thread(target=late).start()
+"""
+    assert run_python("-c", script) == "2001\n"

@@ -12,7 +12,7 @@ from tests.cpu.forcing import ALGORITHMS, forced_session, promise_of, suitable
 from tests.harness import Checker
 from tests.oracle import Operands
 from tests.processes import call_in_fresh_process, linux_only
-from tfconv.engines.cpu import memory, native
+from tfconv.engines.cpu import memory, work
 
 
 def fenced(shape, dtype, at_end):
@@ -35,9 +35,9 @@ def check_between_fences(algorithm):
     ]
     checked = 0
     for at_end in (False, True):
-        native.STACK_SCRATCH_BYTES = -1
+        work.STACK_SCRATCH_BYTES = -1
         memory._ALIGNED_BYTES, memory._spare = 0, collections.deque(maxlen=0)
-        memory.aligned = lambda shape, dtype, zeroed=False, end=at_end: fenced(shape, dtype, end)
+        memory.aligned = lambda shape, dtype, end=at_end: fenced(shape, dtype, end)
         checker = Checker(forced_session(algorithm), promise_of(algorithm))
         for layer in layers:
             operands = Operands(

@@ -80,7 +80,7 @@ def test_every_half_converts_as_in_numpy(machine):
 def test_kernels_compile_for_other_processors(target, algorithm, monkeypatch):
     pending = [pool.Worker(), job._Entry()]
 
-    def record(team, stages, workspace_bytes=0):
+    def record(team, stages, *sizes):
         pending.extend(stage.routine for stage in stages)
         return job.Job(print, 0)
 

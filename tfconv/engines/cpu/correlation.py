@@ -87,9 +87,9 @@ class Phase(NamedTuple):
     w_offset: int = 0
 
 
-def forward(geometry: Geometry, dtype: np.dtype) -> Correlation:
+def forward(geometry: Geometry, dtype: np.dtype) -> Phase:
     """The correlation of the forward pass. The filter gradient solves the same one for w."""
-    return _simplified(_plain(geometry, dtype))
+    return _simplified(Phase(unsimplified(geometry, dtype)))
 
 
 def input_gradient(geometry: Geometry, dtype: np.dtype) -> tuple[list[Phase], bool]:
@@ -97,7 +97,7 @@ def input_gradient(geometry: Geometry, dtype: np.dtype) -> tuple[list[Phase], bo
 
     Splitting by phase multiplies no inserted zeros.
     """
-    plain = _plain(geometry, dtype)
+    plain = unsimplified(geometry, dtype)
     transposed = plain._replace(
         inputs=plain.outputs,
         outputs=plain.inputs,
@@ -120,11 +120,11 @@ def input_gradient(geometry: Geometry, dtype: np.dtype) -> tuple[list[Phase], bo
             outputs = parts[-1].width * correlation.outputs
             correlation = correlation._replace(outputs=outputs, y_channel_step=1)
         y_offset, w_offset = sum(p.y_offset for p in parts), sum(p.w_offset for p in parts)
-        phases.append(Phase(_simplified(correlation), y_offset, w_offset))
+        phases.append(_simplified(Phase(correlation, y_offset, w_offset)))
     return phases, complete
 
 
-def _plain(geometry: Geometry, dtype: np.dtype) -> Correlation:
+def unsimplified(geometry: Geometry, dtype: np.dtype) -> Correlation:
     x_channel, x_batch, *x_steps = _steps(geometry.input_shape, geometry.channels_first)
     y_channel, y_batch, *y_steps = _steps(geometry.output_shape, geometry.channels_first)
     *w_steps, w_input, w_output = dense_steps(geometry.filter_shape, 1)
@@ -196,23 +196,38 @@ def _side_by_side(phases: list[_AxisPhase], axis: Span) -> list[_AxisPhase]:
     return merged
 
 
-def _simplified(correlation: Correlation) -> Correlation:
-    """Crop x to what the windows read, and fuse the axes of what is really a matrix product."""
-    axes: list[Span] = []
-    for whole in correlation.axes:
-        end = (whole.positions - 1) * whole.stride + (whole.taps - 1) * whole.dilation + 1
-        axis = whole._replace(extent=max(min(whole.extent, end - whole.before), 0))
-        outer = axes[-1] if axes else None
-        if (
-            outer is not None
-            and correlation.taps == 1
-            and outer.is_pointwise
-            and axis.is_pointwise
-            and (outer.x_step, outer.y_step)
-            == (axis.x_step * axis.extent, axis.y_step * axis.extent)
-        ):
+def _simplified(phase: Phase) -> Phase:
+    """Without the taps that meet only padding, the cells that no window reads, and idle axes."""
+    correlation, y_offset, w_offset = phase
+    cropped = []
+    for axis in correlation.axes:
+        first, kept = _cropped(axis)
+        cropped.append(kept)
+        w_offset += first * axis.w_step
+    is_product = all(axis.taps == 1 for axis in cropped)
+    axes = cropped[:1]
+    for axis in cropped[1:]:
+        outer = axes[-1]
+        nested = (outer.x_step, outer.y_step) == (
+            axis.x_step * axis.extent,
+            axis.y_step * axis.extent,
+        )
+        if is_product and outer.is_pointwise and axis.is_pointwise and nested:
             fused = outer.extent * axis.extent
             axes[-1] = axis._replace(extent=fused, positions=fused)
-        else:
+        elif not (axis.is_pointwise and axis.extent == 1):
             axes.append(axis)
-    return correlation._replace(axes=tuple(axes))
+    return Phase(correlation._replace(axes=tuple(axes)), y_offset, w_offset)
+
+
+def _cropped(axis: Span) -> tuple[int, Span]:
+    """The first tap that can meet x, and the axis from there to the last. One tap always stays."""
+    last_start = (axis.positions - 1) * axis.stride - axis.before
+    first = min(max(-(last_start // axis.dilation), 0), axis.taps - 1)
+    last = max(min((axis.extent - 1 + axis.before) // axis.dilation, axis.taps - 1), first)
+    return first, axis._replace(
+        extent=max(min(axis.extent, last_start + last * axis.dilation + 1), 0),
+        taps=last - first + 1,
+        dilation=axis.dilation if last > first else 1,
+        before=axis.before - first * axis.dilation,
+    )

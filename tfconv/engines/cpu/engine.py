@@ -1,20 +1,29 @@
-"""The CPU engine: from a convolution, by way of the planner, to a kernel."""
+"""The CPU engine: from an op, by way of the planner, to a kernel."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
-from tfconv.engines.cpu import correlation, native
-from tfconv.engines.cpu.correlation import Correlation, Phase
+import numpy as np
+
+from tfconv.engines.cpu import convolutions, correlation
+from tfconv.engines.cpu.correlation import Phase
 from tfconv.engines.cpu.fourier import kernels as fourier
 from tfconv.engines.cpu.job import Team
 from tfconv.engines.cpu.machine import Machine, host
-from tfconv.engines.cpu.memory import Allocator, allocator
-from tfconv.engines.cpu.planner import Planner
+from tfconv.engines.cpu.memory import allocator
+from tfconv.engines.cpu.operations import dispatch
+from tfconv.engines.cpu.operations.epilogue import Epilogue
+from tfconv.engines.cpu.operations.moves import zeros
+from tfconv.engines.cpu.planner import Fft, Planner
 from tfconv.engines.cpu.pool import MOST_THREADS
 from tfconv.engines.cpu.threads import default_threads
+from tfconv.engines.cpu.work import Work, Writer, runner
 from tfconv.engines.host import HostEngine
 from tfconv.engines.protocol import Kernel
+from tfconv.graph.op import Op
+from tfconv.graph.spec import Spec, known
 from tfconv.ops.geometry import Convolution, Primitive
 
 
@@ -26,48 +35,83 @@ class CpuEngine(HostEngine):
         self.planner = Planner(self.team, direct_only=algorithm == "direct")
         self._direct = Planner(self.team, direct_only=True)
 
+    def operation(self, op: Op, operands: Sequence[Spec]) -> Kernel:
+        results = op.infer(operands)
+        work = dispatch.plan(op, operands, results, self.team.machine)
+        if work is None:
+            return super().operation(op, operands)
+        return work.kernel(self.team, *(allocator(known(r.shape), r.dtype) for r in results))
+
     def convolution(self, convolution: Convolution) -> Kernel:
-        geometry, shape, dtype = convolution.geometry, convolution.result_shape, convolution.dtype
+        geometry, dtype = convolution.geometry, convolution.dtype
         phases: Sequence[Phase] = []
         complete = False
         if 0 in (*geometry.input_shape, *geometry.output_shape):
             pass
         elif convolution.primitive is Primitive.FILTER_GRADIENT:
-            return self._filter_gradient(
-                correlation.forward(geometry, dtype), allocator(shape, dtype)
-            )
+            return self._filter_gradient(convolution, correlation.forward(geometry, dtype))
         elif convolution.primitive is Primitive.FORWARD:
-            phases, complete = [Phase(correlation.forward(geometry, dtype))], True
+            phases, complete = [correlation.forward(geometry, dtype)], True
         else:
             phases, complete = correlation.input_gradient(geometry, dtype)
-        result = allocator(shape, dtype, zeroed=not complete)
-        if not phases:
-            return Kernel(lambda *_: (result(),), "zeros")
-        return self._correlate(phases, result, constant_filter=convolution.constant_filter)
+        return self._correlate(convolution, phases, complete=complete)
 
     def _correlate(
-        self, phases: Sequence[Phase], result: Allocator, *, constant_filter: bool
+        self, convolution: Convolution, phases: Sequence[Phase], *, complete: bool
     ) -> Kernel:
-        correlations = [phase.correlation for phase in phases]
-        if fft := self.planner.forward_fft(correlations, constant_filter=constant_filter):
-            parts = list(zip(phases, fft.blocks, strict=True))
-            return fourier.correlation_kernel(
-                parts, self.team.threads, result, fft.gain, self._directly
-            )
-        plans = [
-            (p, self.planner.forward(p.correlation, constant_filter=constant_filter))
-            for p in phases
-        ]
-        return native.correlation_kernel(plans, self.team, result, constant_filter=constant_filter)
+        shape, dtype, constant = (
+            convolution.result_shape,
+            convolution.dtype,
+            convolution.constant_filter,
+        )
+        epilogue = Epilogue(convolution, self.team.machine) if convolution.epilogue else None
+        if fft := self.planner.forward_fft(
+            [p.correlation for p in phases], constant_filter=constant
+        ):
+            return self._by_fft(convolution, phases, fft, epilogue, complete=complete)
+        plans = [(p, self.planner.forward(p.correlation, constant_filter=constant)) for p in phases]
+        result = epilogue.operands if epilogue else 2
+        setup = [] if complete else [zeros(result, math.prod(shape) * dtype.itemsize)]
+        work = convolutions.correlate(
+            plans, self.team, constant_filter=constant, epilogue=epilogue, setup=setup
+        )
+        return work.kernel(self.team, allocator(shape, dtype))
 
-    def _directly(self, phase: Phase, result: Allocator) -> Kernel:
+    def _by_fft(
+        self, convolution: Convolution, phases: Sequence[Phase], fft: Fft, epilogue: Epilogue | None,
+        *, complete: bool,
+    ) -> Kernel:  # fmt: skip
+        parts = list(zip(phases, fft.blocks, strict=True))
+        correlate = fourier.correlator(parts, self.team.threads, fft.gain, self._directly)
+        operands = epilogue.operands if epilogue else 2
+        finish = epilogue and Work("", [epilogue.for_whole()], operands).writer(self.team)
+
+        def write(x: np.ndarray, prepared: object, *rest: np.ndarray) -> None:
+            if not complete:
+                rest[-1].fill(0)
+            correlate(x, prepared, rest[-1])
+            if finish:
+                finish(x, x, *rest)
+
+        run = runner(write, operands, allocator(convolution.result_shape, convolution.dtype))
+        return Kernel(run, fft.blocks[0].name, {1: fourier.TransformFilter(parts)}, write)
+
+    def _directly(self, phase: Phase) -> Writer:
         plan = self._direct.forward(phase.correlation, constant_filter=False)
-        return native.correlation_kernel([(phase, plan)], self.team, result, constant_filter=False)
+        work = convolutions.correlate([(phase, plan)], self.team, constant_filter=False)
+        return work.writer(self.team)
 
-    def _filter_gradient(self, exact: Correlation, result: Allocator) -> Kernel:
-        def generated() -> Kernel:
-            return native.gradient_kernel(exact, self.planner.gradient(exact), self.team, result)
+    def _filter_gradient(self, convolution: Convolution, phase: Phase) -> Kernel:
+        exact, shape, dtype = phase.correlation, convolution.result_shape, convolution.dtype
+        is_cropped = exact.groups * exact.terms * exact.outputs < math.prod(shape)
+        setup = [zeros(2, math.prod(shape) * dtype.itemsize)] * is_cropped
+
+        def generated() -> Work:
+            return convolutions.filter_gradient(phase, self.planner.gradient(exact), setup)
 
         if blocks := self.planner.gradient_fft(exact):
-            return fourier.gradient_kernel(blocks, self.team.threads, result, generated)
-        return generated()
+            write = fourier.differentiator(
+                phase, blocks, self.team.threads, lambda: generated().writer(self.team)
+            )
+            return Kernel(runner(write, 2, allocator(shape, dtype)), blocks.name, write=write)
+        return generated().kernel(self.team, allocator(shape, dtype))

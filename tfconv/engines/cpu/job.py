@@ -16,7 +16,7 @@ from tfconv.engines.cpu import pool
 from tfconv.engines.cpu.blocking import PARALLEL_CYCLES
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine, compiler
 from tfconv.engines.cpu.machine import CACHE_LINE, Machine
-from tfconv.engines.cpu.pool import FIRST, Operand, Step
+from tfconv.engines.cpu.pool import Operand, Step
 
 _GIL_CYCLES = 30_000  # below this, letting go of the GIL costs more than other threads gain
 STACK_SCRATCH_BYTES = 12 << 10  # a job that needs no more may be called without its scratch
@@ -66,9 +66,11 @@ class Stage(NamedTuple):
     cycles: float
     scratch_bytes: int = 0
     prologue: Sequence[Stage] = ()  # what each thread runs for itself before its first task
+    epilogue: Stage | None = None  # its tasks each follow the task of the same index
 
 
 class _Header(NamedTuple, Generic[N]):
+    arrays: N
     stages: N
     stage_count: N
     threads: N
@@ -81,7 +83,7 @@ class _Header(NamedTuple, Generic[N]):
 
 @attrs.frozen
 class _Entry(Routine):
-    """A METH_FASTCALL function of three arrays and the scratch, whose `self` is the job.
+    """A METH_FASTCALL function of arrays and then the scratch, whose `self` is the job.
 
     A call through ctypes, with the arrays' addresses fetched in Python, takes microseconds longer.
     """
@@ -96,8 +98,12 @@ class _Entry(Routine):
 
         header = k.read(_Header, data(job).pointer())
         on_stack = k.local(STACK_SCRATCH_BYTES // 8).address()
-        scratch = (count > 3).select(data(arrays[count - 1].pointer()), on_stack)
-        addresses = k.table([*(data(arrays[i].pointer()) for i in range(3)), scratch, 0])
+        scratch = (count > header.arrays).select(data(arrays[count - 1].pointer()), on_stack)
+        addresses = k.local(pool.FIRST_ARRAY + pool.MOST_ARRAYS)
+        addresses[pool.WORKSPACE.buffer] = scratch
+        addresses[pool.ARRAYS.buffer] = (addresses + pool.FIRST_ARRAY).address()
+        with k.loop(header.arrays) as number:
+            addresses[pool.FIRST_ARRAY + number] = data(arrays[number].pointer())
         pool.start_workers(k, header.pool.pointer(), header.threads, header.worker)
         python = [k.int(0)]
         with k.when(header.holds_gil.equals(0), carry=python):
@@ -156,7 +162,7 @@ class _JobArray(np.ndarray):
 
 
 class Job(NamedTuple):
-    """`run(first, second, result, scratch)`. The scratch is the workspace, then each thread's."""
+    """`run(*arrays, scratch)`. The scratch is the workspace, then each thread's."""
 
     run: Callable[..., object]
     scratch_bytes: int
@@ -168,7 +174,7 @@ class Team(NamedTuple):
     machine: Machine
     threads: int
 
-    def link(self, stages: Sequence[Stage], workspace_bytes: int = 0) -> Job:
+    def link(self, stages: Sequence[Stage], arrays: int, workspace_bytes: int = 0) -> Job:
         machine, threads = self
         method, worker = _runtime(machine)
         codes: list[compiler.Code] = []
@@ -179,7 +185,7 @@ class Team(NamedTuple):
             return Step(
                 task=code.address,
                 parameters=stage.parameters,
-                operands=Table.of(*stage.operands, *[FIRST] * (3 - len(stage.operands))),
+                operands=Table.of(*stage.operands, *[pool.WORKSPACE] * (3 - len(stage.operands))),
                 tasks=stage.tasks,
                 threads=team,
                 tasks_per_slice=team
@@ -187,6 +193,7 @@ class Team(NamedTuple):
                 checks_signals=checks_signals,
                 prologue=Table.of(*map(step, stage.prologue)) if stage.prologue else 0,
                 prologue_steps=len(stage.prologue),
+                epilogue=Table.of(step(stage.epilogue)) if stage.epilogue else 0,
             )
 
         ends = [0.0, *itertools.accumulate(stage.cycles for stage in stages)]
@@ -194,11 +201,12 @@ class Team(NamedTuple):
             step(stage, checks_signals=start // _SLICE_CYCLES < end // _SLICE_CYCLES)
             for stage, (start, end) in zip(stages, itertools.pairwise(ends), strict=True)
         ]
-        team = max(step.threads for step in steps)
-        scratch_bytes = max(stage.scratch_bytes for stage in stages)
+        team = max((step.threads for step in steps), default=1)
+        scratch_bytes = max((stage.scratch_bytes for stage in stages), default=0)
         first_share = -(-workspace_bytes // CACHE_LINE) * CACHE_LINE
         header = Table.of(
             _Header(
+                arrays=arrays,
                 stages=Table.of(*steps),
                 stage_count=len(steps),
                 threads=team,

@@ -68,9 +68,11 @@ def _register_bytes(x86_features: str) -> int:
 
 @functools.cache
 def host() -> Machine:
-    machine = Machine.for_target(
-        llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-    )
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # where LLVM cannot ask, the processor's name implies them
+        features = ""
+    machine = Machine.for_target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
     return attrs.evolve(
         machine,
         l1_bytes=_cache_bytes(0) or machine.l1_bytes,

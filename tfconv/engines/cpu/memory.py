@@ -6,7 +6,9 @@ import collections
 import ctypes
 import functools
 import math
+import weakref
 from collections.abc import Callable
+from typing import ClassVar
 
 import numpy as np
 
@@ -16,6 +18,7 @@ Allocator = Callable[[], np.ndarray]
 
 _BYTES = np.dtype(np.uint8)
 _ALIGNED_BYTES = 8192  # aligning a smaller array takes longer than it saves
+_MAPPED_BYTES = 30 << 20  # from about here on, malloc maps fresh pages for every array
 _KEPT_BYTES = 128 << 20
 
 # Touching fresh pages takes as long as many a convolution, so scratch is reused. A buffer is out of
@@ -23,11 +26,15 @@ _KEPT_BYTES = 128 << 20
 _spare: collections.deque[np.ndarray] = collections.deque(maxlen=4)
 
 
-def borrow(size: int) -> np.ndarray:
+def _take(spare: collections.deque[np.ndarray]) -> np.ndarray:
     try:
-        buffer = _spare.pop()
+        return spare.pop()
     except IndexError:
-        return aligned((size,), _BYTES)
+        return np.empty(0, _BYTES)
+
+
+def borrow(size: int) -> np.ndarray:
+    buffer = _take(_spare)
     return buffer if len(buffer) >= size else aligned((size,), _BYTES)
 
 
@@ -36,15 +43,29 @@ def give_back(buffer: np.ndarray) -> None:
         _spare.append(buffer)
 
 
-def allocator(shape: tuple[int, ...], dtype: np.dtype, *, zeroed: bool = False) -> Allocator:
-    if math.prod(shape) * dtype.itemsize < _ALIGNED_BYTES:
-        return functools.partial(np.zeros if zeroed else np.empty, shape, dtype)
-    return functools.partial(aligned, shape, dtype, zeroed=zeroed)
+def allocator(shape: tuple[int, ...], dtype: np.dtype) -> Allocator:
+    size = math.prod(shape) * dtype.itemsize
+    if size < _ALIGNED_BYTES:
+        return functools.partial(np.empty, shape, dtype)
+    if _MAPPED_BYTES <= size <= _KEPT_BYTES:
+        return lambda: np.asarray(_Lease(size)).view(dtype).reshape(shape)
+    return functools.partial(aligned, shape, dtype)
 
 
-def aligned(shape: tuple[int, ...], dtype: np.dtype, *, zeroed: bool = False) -> np.ndarray:
+class _Lease:
+    """The memory of a large result, which is kept for the next once its last view is gone."""
+
+    _returned: ClassVar[collections.deque[np.ndarray]] = collections.deque(maxlen=1)
+
+    def __init__(self, size: int) -> None:
+        memory = _take(self._returned)
+        self._memory = memory if size <= len(memory) < 1.25 * size else aligned((size,), _BYTES)
+        self.__array_interface__ = self._memory[:size].__array_interface__
+        weakref.finalize(self, self._returned.append, self._memory).atexit = False
+
+
+def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An array that starts on a cache line, so that no vector straddles two."""
-    allocate = np.zeros if zeroed else np.empty
-    memory = allocate(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
+    memory = np.empty(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
     address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
     return np.ndarray(shape, dtype, memory, -address % CACHE_LINE)

@@ -41,7 +41,7 @@ class Planner:
 
     def forward_fft(self, phases: Sequence[Correlation], *, constant_filter: bool) -> Fft | None:
         """The FFT's blocks for each phase, if that is the fastest way."""
-        if not all(map(self._suits_fft, phases)):
+        if not phases or not all(map(self._suits_fft, phases)):
             return None
         blocks = [Blocks(phase, self.team.machine, gradient=False) for phase in phases]
         cycles = sum(b.cycles + (0 if constant_filter else 2 * b.filter_cycles) for b in blocks)
@@ -108,22 +108,23 @@ def _blocked(algorithm: Algorithm, threads: int) -> Algorithm:
 def _typical(correlation: Correlation) -> Correlation:
     """The stand-in for all correlations of about this size, which share one plan.
 
-    Long extents keep their four leading bits. Of each step in x and y, only whether it is 1 stays.
+    It is the same problem with a longer interior, so all that holds at its borders holds at theirs.
+    Of each step in x and y, only whether it is 1 stays.
     """
-    axes = [
-        Span(
-            _coarse(a.extent, a), _coarse(a.positions, a), a.taps, a.stride, a.dilation, a.before,
-            a.x_step == 1, a.y_step == 1, a.w_step,
-        )
-        for a in correlation.axes
-    ]  # fmt: skip
     return correlation._replace(
-        axes=tuple(axes),
+        axes=tuple([_lengthened(axis) for axis in correlation.axes]),
         x_channel_step=correlation.x_channel_step == 1,
         y_channel_step=correlation.y_channel_step == 1,
     )
 
 
-def _coarse(extent: int, axis: Span) -> int:
-    unit = 1 << extent.bit_length() - 4 if extent > 32 * axis.dilation else 1
-    return -(-extent // unit) * unit
+def _lengthened(axis: Span) -> Span:
+    """With a long output's extent rounded up to its four leading bits."""
+    extent, positions, taps, stride, dilation, before, x_step, y_step, w_step = axis
+    cropped = max(-1 - before, 0)  # one cell is enough to show that x starts before the windows do
+    is_long = min(positions, (extent - cropped) // stride) > max(32, taps) * dilation
+    added = -positions % (1 << positions.bit_length() - 4) if is_long else 0
+    return Span(
+        max(extent - cropped, 0) + added * stride, positions + added, taps, stride, dilation,
+        before + cropped, x_step == 1, y_step == 1, w_step,
+    )  # fmt: skip

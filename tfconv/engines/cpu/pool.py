@@ -15,7 +15,7 @@ from typing import Generic, NamedTuple
 import attrs
 import numpy as np
 
-from tfconv.engines.cpu.codegen import Function, Index, Int, N, Pointer, Routine
+from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
 
 MOST_THREADS = 256
 _SPINS = 8192  # 0.1 to 0.3 ms of pauses: enough to bridge the Python between two kernels
@@ -43,8 +43,14 @@ class Operand(NamedTuple):
     byte: int = 0
 
 
-# The arrays that a job is called with, the scratch that its stages share, and a thread's own.
-FIRST, SECOND, RESULT, WORKSPACE, OWN = map(Operand, range(5))
+# The scratch that a job's stages share, a thread's own, and the table of its arrays' addresses.
+WORKSPACE, OWN, ARRAYS = map(Operand, range(3))
+FIRST_ARRAY, MOST_ARRAYS = 3, 64
+
+
+def array(number: int, byte: int = 0) -> Operand:
+    """One of the arrays that a job is called with."""
+    return Operand(FIRST_ARRAY + number, byte)
 
 
 class Step(NamedTuple, Generic[N]):
@@ -59,11 +65,12 @@ class Step(NamedTuple, Generic[N]):
     checks_signals: N
     prologue: N  # steps that each thread runs in full, for itself, before its first task
     prologue_steps: N
+    epilogue: N  # a step, or 0, whose tasks each follow the task of the same index
 
 
 class Batch(NamedTuple):
     step: Int
-    buffers: Int  # the addresses of all but OWN
+    buffers: Int
     scratch: Int
     scratch_bytes: Int
     threads: Int
@@ -80,20 +87,23 @@ class RunTasks(Routine):
         batch = k.read(Batch, posted)
         own = batch.scratch + thread * batch.scratch_bytes
 
-        def run(step: Step[Int], start: Index, stop: Int) -> None:
+        def run(step: Step[Int], index: Int) -> None:
             places = (k.read(Operand, step.operands.pointer(), slot) for slot in range(3))
             operands = [
                 k.int(buffer).equals(OWN.buffer).select(own, batch.buffers.pointer()[buffer]) + byte
                 for buffer, byte in places
             ]
-            with k.loop(stop, start=start) as index:
-                k.call(step.task, step.parameters, index, own, *operands)
+            k.call(step.task, step.parameters, index, own, *operands)
 
         main = k.read(Step, batch.step.pointer())
         with k.when(earlier.equals(0)), k.loop(main.prologue_steps) as position:
             step = k.read(Step, main.prologue.pointer(), position)
-            run(step, 0, step.tasks)
-        run(main, start, stop)
+            with k.loop(step.tasks) as index:
+                run(step, index)
+        with k.loop(stop, start=start) as index:
+            run(main, index)
+            with k.when(main.epilogue > 0):
+                run(k.read(Step, main.epilogue.pointer()), index)
 
 
 def _drain(k: Function, posted: Pointer, thread: Int) -> None:

@@ -105,6 +105,14 @@ class Algorithm(abc.ABC):
         return 100 + math.prod(cells[:-1]) * (40 + row), math.prod(cells) * channels * itemsize
 
 
+class Boxes(NamedTuple):
+    """A grid over y's axes, then over groups of its channels, then over the channels in one."""
+
+    extents: tuple[int, ...]
+    box: tuple[int, ...]
+    slowest: int
+
+
 class Forward(Algorithm):
     """Computes y from x and a packed filter."""
 
@@ -112,6 +120,16 @@ class Forward(Algorithm):
 
     @abc.abstractmethod
     def stage(self, exact: Correlation, x: Operand, packed: Operand, y: Operand) -> Stage: ...
+
+    def boxes_of_y(self, exact: Correlation) -> Boxes | None:
+        """What each task writes, unless tasks overlap. By default the grid is over (groups, outputs)."""
+        *counts, groups, outputs = self.box
+        if outputs < exact.outputs:
+            return Boxes(self.extents_for(exact), self.box, -1)
+        return self._channel_runs(exact, counts, groups * outputs)
+
+    def _channel_runs(self, exact: Correlation, counts: Sequence[int], channels: int) -> Boxes:
+        return Boxes((*exact.positions, 1, exact.groups * exact.outputs), (*counts, 1, channels), 0)
 
 
 class Stages(NamedTuple):

@@ -20,7 +20,7 @@ import attrs
 import numpy as np
 
 from tfconv.engines.cpu.algorithms import partials
-from tfconv.engines.cpu.algorithms.base import Algorithm, FilterGradient, Forward, Stages
+from tfconv.engines.cpu.algorithms.base import Algorithm, Boxes, FilterGradient, Forward, Stages
 from tfconv.engines.cpu.blocking import Cost
 from tfconv.engines.cpu.codegen import INDEX, Bool, Function, Index, Int, N, Pointer, Routine, Vec
 from tfconv.engines.cpu.codegen.function import Carry, dot
@@ -181,6 +181,12 @@ class _Depthwise(Algorithm):
 
 
 class Depthwise(_Depthwise, Forward):
+    def boxes_of_y(self, exact: Correlation) -> Boxes | None:
+        channels = self.box[-1] * self.tiles[0].lanes
+        if channels < self.channels and self.channels % self.tiles[0].lanes:
+            return None
+        return self._channel_runs(exact, self.box[:-1], channels)
+
     def stage(self, exact: Correlation, x: Operand, packed: Operand, y: Operand) -> Stage:
         c = self.correlation
         boxes, tasks = grid(self.extents_for(exact), self.box)
@@ -331,7 +337,7 @@ class _Tiles(_AcrossChannels):
             tile.accumulate(k, sums, pieces, [pieces + _LIST_HEAD], read_piece)
             sums[:] = self._rotated(sums)
         for slot, total in zip(slots, sums, strict=True):
-            slot.store(total)
+            slot.store(total.canonical())
 
 
 @attrs.frozen(cache_hash=True)

@@ -34,13 +34,15 @@ _TOLERANCES = {4: 1e-4, 8: 1e-12}
 _LARGEST = np.iinfo(np.int64).max
 
 
-def tolerated_gain(dtype: np.dtype, channels: int) -> float:
+def tolerated_gain(dtype: np.dtype, channels: int, rank: int) -> float:
     """By how much rounding may be magnified within the promised bound.
 
     The count of roundings is a quarter above the most seen on adversarial data: random signs,
     equal in every channel so that the sum's errors all point one way, under a one-tap filter.
+    With taps along one axis there are few points, and their errors line up more often.
     """
     roundings = 2.3 + 0.23 * (min(channels, CHANNEL_BLOCK) + channels / CHANNEL_BLOCK)
+    roundings *= 1.6 if rank == 1 else 1
     return _TOLERANCES[dtype.itemsize] / (float(np.finfo(dtype).eps) / 2 * roundings)
 
 
@@ -66,15 +68,13 @@ class Extremes(NamedTuple):
     @classmethod
     def over(
         cls, k: Function, lows: Pointer, highs: Pointer, counts: Sequence[Index],
-        steps: Sequence[Index], *, skip_zeros: bool = False,
+        steps: Sequence[Index],
     ) -> Extremes:  # fmt: skip
         """The lowest in one map of magnitudes and the highest in another, over the same box."""
         found = [k.int(_LARGEST), k.int(0)]
         with k.loops(counts, carry=found) as index:
             offset = dot(steps, index)
-            low = lows[offset]
-            low = low.equals(0).select(found[0], low) if skip_zeros else low
-            found[:] = found[0].min(low), found[1].max(highs[offset])
+            found[:] = found[0].min(lows[offset]), found[1].max(highs[offset])
         return cls(*found)
 
     def are_safe(self, dtype: np.dtype, ratio_bits: Index, share: float) -> Bool:

@@ -128,13 +128,9 @@ class _AddParts(Routine):
     ) -> None:
         p = k.read(_Parameters, parameters)
         start = task * _CELLS_PER_TASK
-        stop = (start + _CELLS_PER_TASK).min(p.size)
-        for lanes in (16, 1):
-            end = stop - (stop - start) % lanes
-            with k.loop(end, start=start, step=lanes) as cell:
-                total = [k.zeros(lanes, DOUBLE)]
-                with k.loop(p.parts, carry=total) as part:
-                    cells = source.of(self.source) + (part * p.size + cell)
-                    total[0] += cells.load(lanes).astype(DOUBLE)
-                (target.of(self.target) + cell).store(total[0])
-            start = end
+        for lanes, offset in k.vectors((p.size - start).min(_CELLS_PER_TASK), (16, 1)):
+            total = [k.zeros(lanes, DOUBLE)]
+            with k.loop(p.parts, carry=total) as part:
+                cells = source.of(self.source) + (part * p.size + start + offset)
+                total[0] += cells.load(lanes).astype(DOUBLE)
+            (target.of(self.target) + (start + offset)).store(total[0])

@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 
 from tfconv.engines.cpu.algorithms import partials
-from tfconv.engines.cpu.algorithms.base import Algorithm, FilterGradient, Forward, Stages
+from tfconv.engines.cpu.algorithms.base import Algorithm, Boxes, FilterGradient, Forward, Stages
 from tfconv.engines.cpu.blocking import Cost
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine, Vec
 from tfconv.engines.cpu.codegen.function import Carry, dot
@@ -195,6 +195,9 @@ class _Rows(Algorithm):
 
 
 class Rows(_Rows, Forward):
+    def boxes_of_y(self, exact: Correlation) -> Boxes:
+        return self._channel_runs(exact, self.box[:-1], self.box[-1] * exact.outputs)
+
     def stage(self, exact: Correlation, x: Operand, packed: Operand, y: Operand) -> Stage:
         c = self.correlation
         boxes, tasks = grid(self.extents_for(exact), self.box)
@@ -381,7 +384,7 @@ class _Sweep(Routine):
             tile.accumulate(k, sums, program, [program + len(tile.lengths), weights], read_piece)
             slots = _slots(tile, y + tiles[entry + 1], y_step, y_channel_step)
             for slot, total in zip(slots, sums, strict=True):
-                slot.store(total)
+                slot.store(total.canonical())
 
 
 @attrs.frozen(cache_hash=True)

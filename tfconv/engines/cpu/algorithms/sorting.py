@@ -23,7 +23,7 @@ from tfconv.engines.cpu.patch import Box, Layout, Patch, cells_inside
 # The share of the exponents that data may use: 2**±60 in float32, and 2**±47 for two such factors.
 _RANGE, _GRADIENT_RANGE = 0.47, 0.37
 _X_RATIO = 16
-# Real gradients vary widely from pixel to pixel. This only keeps a no-data value to its own taps.
+# Real gradients vary widely from pixel to pixel. This only catches zeros and no-data values.
 _DY_RATIO = 1024
 
 
@@ -202,7 +202,8 @@ class GradientSorter(Sorter):
     """Its setting is the number of channels of dy.
 
     A pixel at the border, or one that meets only zeros of dy, belongs to some taps' sums and not to
-    others. So all of a tile's pixels must be of like size, and not just its windows.
+    others. So all of a tile's pixels must be of like size, and not just its windows. That goes for
+    dy too: the edge of a mask is summed directly, whatever x holds under it.
     """
 
     dy_magnitudes: PixelMagnitudes
@@ -229,7 +230,7 @@ class GradientSorter(Sorter):
         x_steps, dy_steps = [a.x_map_step for a in tiles.axes], [a.y_map_step for a in tiles.axes]
         dys, dtype = maps[1] + dot(tile.corner, dy_steps), self.x_magnitudes.dtype
         of_x = Extremes.over(k, xs, xs, real, tiles.dilated(x_steps))
-        of_dy = Extremes.over(k, dys, dys, tile.counts, tiles.dilated(dy_steps), skip_zeros=True)
+        of_dy = Extremes.over(k, dys, dys, tile.counts, tiles.dilated(dy_steps))
         x_is_safe = of_x.are_safe(dtype, guard.ratio_bits(_X_RATIO, dtype), _GRADIENT_RANGE)
         return x_is_safe & of_dy.are_safe(
             dtype, guard.ratio_bits(_DY_RATIO, dtype), _GRADIENT_RANGE
@@ -254,37 +255,3 @@ def _each_tile(k: Function, box: Box, axes: Sequence[Axis[Int]]) -> Iterator[_Ti
             tile.corner.append(corner)
             tile.counts.append(cells_inside(k, corner, axis.dilation, count, axis.tile)[1])
         yield tile
-
-
-@attrs.frozen(cache_hash=True)
-class Clamp(Routine):
-    """Keeps rounding from turning a sum of non-negative products negative."""
-
-    rank: int
-    dtype: np.dtype
-    x_lanes: int
-    y_lanes: int
-
-    def emit(
-        self, k: Function, table: Int, scratch: Pointer, count: Int, inputs: Int,
-        y: Pointer, y_steps: Pointer, outputs: Int, floors: Pointer,
-    ) -> None:  # fmt: skip
-        tiles, y, floors = (
-            Tiles(k, table, scratch, self.rank, self.dtype),
-            y.of(self.dtype),
-            floors.of(self.dtype),
-        )
-        axes = tiles.axes[1:]
-        x_steps = [axis.dilation * axis.x_map_step * tiles.room.x_pitch for axis in axes]
-        with k.loop(count) as tile:
-            lowest = [k.zeros(self.x_lanes, self.dtype)]
-            with k.loops([axis.cells for axis in axes], carry=lowest) as index:
-                pixel = tiles.x + (tiles.x_tiles[2 * tile] + dot(index, x_steps))
-                with k.loop(inputs, step=self.x_lanes, carry=lowest) as channel:
-                    lowest[0] = lowest[0].min((pixel + channel).load(self.x_lanes))
-            with k.when(~(lowest[0] < 0).any()), k.loops([axis.tile for axis in axes]) as index:
-                steps = [y_steps[axis] for axis in range(1, self.rank)]
-                pixel = y + (tiles.y_tiles[2 * tile + 1] + dot(index, steps))
-                with k.loop(outputs, step=self.y_lanes) as channel:
-                    sums, floor = pixel + channel, (floors + channel).load(self.y_lanes)
-                    sums.store(sums.load(self.y_lanes).max(floor))

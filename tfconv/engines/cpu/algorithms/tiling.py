@@ -13,6 +13,7 @@ import numpy as np
 from tfconv.engines.cpu.algorithms import toom_cook
 from tfconv.engines.cpu.algorithms.base import Algorithm
 from tfconv.engines.cpu.algorithms.guard import tolerated_gain
+from tfconv.engines.cpu.algorithms.signs import Signs
 from tfconv.engines.cpu.algorithms.toom_cook import Scheme
 from tfconv.engines.cpu.correlation import Correlation, Span
 from tfconv.engines.cpu.machine import Machine
@@ -99,7 +100,7 @@ def promising(correlation: Correlation) -> Iterator[Tiling]:
         # Reading a transformed filter costs as much as using it for a few tiles.
         return (count + 3) * points
 
-    most_gain = tolerated_gain(c.compute, c.inputs) / _HEADROOM
+    most_gain = tolerated_gain(c.compute, c.inputs, sum(a.taps > 1 for a in c.axes)) / _HEADROOM
     options = sorted(_accurate(shape, c.compute, most_gain), key=arithmetic)
     yield from (tiling for tiling, _, _ in options[:_CANDIDATES])
 
@@ -141,6 +142,12 @@ class Tiled(Algorithm):
     def cycles(self) -> float:
         # Its many streams suffer more from a busy cache, and it takes longer to compile.
         return 1.08 * super().cycles
+
+    @property
+    def signs(self) -> tuple[Signs, Signs]:
+        """For tiles of x and of y."""
+        rank, dtype = len(self.tiling.along(self.spreads)), self.correlation.compute
+        return Signs(rank, dtype, self.x_lanes), Signs(rank, dtype, self.y_lanes)
 
     def count_tiles(self, box: Sequence[int]) -> int:
         return math.prod(map(_tiles, box, self.correlation.axes, self.tiling.schemes))

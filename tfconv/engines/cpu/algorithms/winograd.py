@@ -14,7 +14,8 @@ import numpy as np
 from tfconv.engines.cpu.algorithms import guard
 from tfconv.engines.cpu.algorithms.base import Forward
 from tfconv.engines.cpu.algorithms.guard import PixelMagnitudes
-from tfconv.engines.cpu.algorithms.sorting import Clamp, ForwardSorter, Tiles, make_room
+from tfconv.engines.cpu.algorithms.signs import Signs
+from tfconv.engines.cpu.algorithms.sorting import ForwardSorter, Tiles, make_room
 from tfconv.engines.cpu.algorithms.tiling import Tiled, Tiling
 from tfconv.engines.cpu.algorithms.winograd_filter import Parts, Transformed, Verdict
 from tfconv.engines.cpu.blocking import Cost
@@ -113,7 +114,7 @@ class Winograd(Tiled, Forward):
             tiling.transform("B", c.compute, self.x_lanes),
             self.product,
             tiling.transform("A", c.compute, self.y_lanes),
-            Clamp(self.rank, c.compute, self.x_lanes, self.y_lanes),
+            *self.signs,
             Transfer.scatter(c, c.compute),
         )
 
@@ -134,7 +135,8 @@ class _WinogradTask(Routine):
     inward: Transform
     product: Product
     outward: Transform
-    clamp: Clamp
+    x_signs: Signs
+    y_signs: Signs
     scatter: Transfer
 
     hot = False
@@ -151,6 +153,8 @@ class _WinogradTask(Routine):
         x_layout, y_layout = Layout(k, tables[2], rank), Layout(k, tables[3], rank)
         tiles, inputs = Tiles(k, p.room, scratch, rank, dtype), parts.inputs
 
+        along = self.tiling.along
+
         # Whole tiles can be written straight into y.
         in_place = p.in_place > 0
         for count, axis in zip(box.counts, tiles.axes, strict=True):
@@ -163,21 +167,26 @@ class _WinogradTask(Routine):
                 group * parts.panels + first_output // width,
             )
             in_y = y.of(dtype) + (dot(box.origins, y_layout.array_steps) + channel)
-            results = Place(in_place.select(in_y, tiles.y), tiles.dilated(y_steps))
+            results = Place(in_place.select(in_y, tiles.y), along(tiles.dilated(y_steps)))
             verdict = Verdict.of_group(k, packed, parts, group)
             self.gather.call(k, x_layout, box, x, tiles.x, group * inputs, inputs)
             safe, refused = self.sorter.call(
                 k, tiles, x_layout, box, y_steps, inputs, verdict.ratio
             )
 
+            patch = Place(tiles.x, along(tiles.dilated(x_layout.pitches)))
             with k.when(safe > 0):
-                patch = Place(tiles.x, tiles.dilated(x_layout.pitches))
                 weights = packed + (parts.transformed_at + panel * inputs * width)
                 self._three_stages(k, p, parts, tiles, safe, patch, weights, results, outputs)
-            with k.when(verdict.has_floors > 0):
+            with k.when(verdict.has_floors > 0), k.loop(2 * safe, step=2) as entry:
+                cells, sums = self.inward.source_shape, self.outward.target_shape
                 floors = packed + (parts.floors_at + panel * width)
-                sums = results.start, k.table(results.steps), outputs
-                k.call(self.clamp, p.room, scratch, safe, inputs, *sums, floors)
+                with k.when(
+                    ~self.x_signs.any_negative(k, patch, cells, tiles.x_tiles + entry, 1, inputs)
+                ):
+                    self.y_signs.raise_to(
+                        k, results, sums, tiles.y_tiles + entry + 1, outputs, floors
+                    )
             with k.when(refused > 0):
                 factors = Factors(
                     tiles.x, tiles.refused, refused, p.terms.pointer(), p.term_count,
@@ -194,14 +203,13 @@ class _WinogradTask(Routine):
     ) -> None:  # fmt: skip
         # Each point has a slot of tiles by channels. Its product overwrites the slot before, which
         # has just been read: half the memory, and all of it warm.
-        width, along = self.product.width, self.tiling.along
+        width = self.product.width
         products = tiles.scratch.at_byte(p.slots_at, weights.dtype)
         factors, steps = products + p.slot_step, dense_steps(self.inward.target_shape, p.slot_step)
-        patch, results = (Place(start, along(steps)) for start, steps in (patch, results))
         self.inward.call(k, patch, Place(factors, steps), tiles.x_tiles, count, parts.inputs)
         first = Factors(
             factors, p.tile_rows.pointer(), count, p.channel_terms.pointer(), parts.inputs,
-            weights, width, products, accumulate=0, block=guard.CHANNEL_BLOCK,
+            weights, width, products, accumulate=0, block=guard.CHANNEL_BLOCK, finite=1,
         )  # fmt: skip
         points = Repeats(self.tiling.points, p.slot_step, parts.point_step, p.slot_step)
         self.product.call(k, first, outputs, parts.inputs * width, repeats=points)

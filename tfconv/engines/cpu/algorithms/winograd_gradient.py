@@ -17,10 +17,11 @@ import numpy as np
 from tfconv.engines.cpu.algorithms import partials
 from tfconv.engines.cpu.algorithms.base import FilterGradient, Stages
 from tfconv.engines.cpu.algorithms.guard import PixelMagnitudes
+from tfconv.engines.cpu.algorithms.signs import Signs
 from tfconv.engines.cpu.algorithms.sorting import GradientSorter, Tiles, make_room
 from tfconv.engines.cpu.algorithms.tiling import Tiled, Tiling
 from tfconv.engines.cpu.blocking import Cost
-from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
+from tfconv.engines.cpu.codegen import INDEX, Function, Int, N, Pointer, Routine
 from tfconv.engines.cpu.correlation import Correlation, dense_steps
 from tfconv.engines.cpu.job import Arena, Stage, Table
 from tfconv.engines.cpu.machine import Machine
@@ -41,12 +42,15 @@ _TILE_BLOCK = 64
 
 
 def applies(correlation: Correlation) -> bool:
-    """A tap that meets nothing but padding must get exactly 0, which no transform promises."""
+    """A tap that meets nothing but padding must get exactly 0, which no transform promises.
+
+    Such taps at the ends of an axis have been cropped, and then the rest do not lie densely in dw.
+    """
+    c, taps = correlation, [axis.taps for axis in correlation.axes]
+    dense = dense_steps(taps, c.w_input_step * c.inputs)
     return all(
-        a.before < (a.positions - 1) * a.stride + 1
-        and (a.taps - 1) * a.dilation - a.before < a.extent
-        and a.extent >= a.stride
-        for a in correlation.axes
+        a.extent >= a.stride and (a.taps == 1 or a.w_step == step)
+        for a, step in zip(c.axes, dense, strict=True)
     )
 
 
@@ -73,7 +77,7 @@ class WinogradGradient(Tiled, FilterGradient):
     """Sums are kept in blocks, one for each group, chunk of inputs and panel of outputs.
 
     A block is [plane][input][column], with a plane for each point and then one for each tap, which
-    takes the tiles that the guard refuses.
+    takes the tiles that the guard refuses. Its last cell is not 0 if a point met a negative value.
     """
 
     spill = 0.006
@@ -119,7 +123,7 @@ class WinogradGradient(Tiled, FilterGradient):
         x_slot = round_up(tiles * x.pixel_pitch, 16)
         slot_step = skewed(x_slot + round_up(tiles * dy.pixel_pitch, 16), c.compute)
         plane_size = skewed(round_up(inputs * width, 16), c.compute)
-        self.block_size = self.planes * plane_size
+        self.block_size = self.planes * plane_size + 16
         chunks, panels = -(-c.inputs // inputs), -(-c.outputs // width)
         self.blocks = c.groups * chunks * panels
         channel, tap_planes = np.arange(inputs), (points + np.arange(c.taps)) * plane_size
@@ -167,6 +171,7 @@ class WinogradGradient(Tiled, FilterGradient):
             tiling.transform("B", compute, self.x_lanes),
             tiling.transform("A.T", compute, self.y_lanes),
             product_for(self.machine, compute, totals, c.outputs),
+            *self.signs,
             Copy(compute, compute),
             Clear(totals),
             finish if alone else None,
@@ -194,6 +199,8 @@ class _GradientTask(Routine):
     x_transform: Transform
     dy_transform: Transform
     product: Product
+    x_signs: Signs
+    dy_signs: Signs
     copy: Copy
     clear: Clear
     # A task that has all the boxes keeps its blocks in its scratch, and finishes them while warm.
@@ -222,9 +229,10 @@ class _GradientTask(Routine):
                 totals = scratch.at_byte(p.totals_at, self.clear.dtype)
             with k.loop(panels) as panel:
                 direct = totals + (panel * p.block_size + points * p.plane_size)
-                self.clear.call(k, direct, taps * p.plane_size)
+                self.clear.call(k, direct, p.block_size - points * p.plane_size)
 
             x_channel, dy_channel = group * p.inputs + first_input, group * p.outputs + first_output
+            signed = k.table([0])
             with share.boxes(rank) as (box, earlier):
                 self.gather.call(k, x_layout, box, x, tiles.x, x_channel, inputs)
                 self.gather.call(k, dy_layout, box, dy, tiles.y, dy_channel, outputs)
@@ -233,7 +241,9 @@ class _GradientTask(Routine):
                 )
                 with k.when(earlier.equals(0) & safe.equals(0)), k.loop(panels) as panel:
                     self.clear.call(k, totals + panel * p.block_size, points * p.plane_size)
-                factors = self._transform(k, p, tiles, safe, (x_layout, dy_layout), inputs, outputs)
+                factors = self._transform(
+                    k, p, tiles, safe, (x_layout, dy_layout), (inputs, outputs), signed
+                )
                 by_points = factors._replace(c=totals, accumulate=earlier)
                 repeats = Repeats(points, p.slot_step, p.slot_step, p.plane_size)
                 self.product.call(k, by_points, outputs, width, p.block_size, repeats)
@@ -245,28 +255,34 @@ class _GradientTask(Routine):
                     )  # fmt: skip
                     self.product.call(k, by_taps, outputs, width, p.block_size)
 
-            if self.finish:
-                with k.loop(panels) as panel:
-                    block = totals + panel * p.block_size
+            with k.loop(panels) as panel:
+                block = totals + panel * p.block_size
+                (block + (p.block_size - 1)).store(signed[0].splat(1, INDEX).to_float(totals.dtype))
+                if self.finish:
                     k.call(self.finish, tables[0], first_block + panel, block, result)
 
     def _transform(
         self, k: Function, p: _Parameters[Int], tiles: Tiles, count: Int,
-        layouts: tuple[Layout, Layout], inputs: Int, outputs: Int,
+        layouts: tuple[Layout, Layout], channels: tuple[Int, Int], signed: Pointer,
     ) -> Factors:  # fmt: skip
-        """Fill the slots. Returns the first point's factors, which have no `c` yet."""
+        """Fill the slots and note any sign. Returns the first point's factors, with no `c` yet."""
         xs, dys = (tiles.scratch.at_byte(at, tiles.x.dtype) for at in (p.x_slots_at, p.dy_slots_at))
         steps = dense_steps(self.x_transform.target_shape, p.slot_step)
         x_steps, dy_steps = (self.tiling.along(tiles.dilated(layout.pitches)) for layout in layouts)
-        self.x_transform.call(
-            k, Place(tiles.x, x_steps), Place(xs, steps), tiles.x_tiles, count, inputs
-        )
-        self.dy_transform.call(
-            k, Place(tiles.y, dy_steps), Place(dys, steps), tiles.y_tiles, count, outputs
-        )
+        x, dy, (inputs, outputs) = Place(tiles.x, x_steps), Place(tiles.y, dy_steps), channels
+        for transform, signs, patch, slots, listed, size in (
+            (self.dy_transform, self.dy_signs, dy, dys, tiles.y_tiles, outputs),
+            (self.x_transform, self.x_signs, x, xs, tiles.x_tiles, inputs),
+        ):
+            transform.call(k, patch, Place(slots, steps), listed, count, size)
+            with k.when(signed[0].equals(0)):
+                signed[0] = signs.any_negative(
+                    k, patch, transform.source_shape, listed, count, size
+                ).to_int()
         return Factors(
             xs, p.point_rows.pointer(), inputs, p.tile_terms.pointer(), count,
             dys, tiles.room.y_slot_pitch, dys, 0, _TILE_BLOCK, prefetch_streams(k, (xs, 0)),
+            finite=1,
         )  # fmt: skip
 
     def _line_up(self, k: Function, tiles: Tiles, count: Int, rows: Pointer, outputs: Int) -> None:
@@ -300,6 +316,8 @@ class _Finish(Routine):
         columns, row = (p.outputs - panel * width).min(width), p.groups * p.outputs
         dw = dw.of(self.copy.target) + (chunk * p.chunk * row + group * p.outputs + panel * width)
         sums = k.local(math.prod(taps) * width, dtype)
+        signed = ~(block.of(dtype) + (p.block_size - 1)).broadcast(width).equals(0)
+        floor = signed.select(k.vector([-math.inf] * width, dtype), k.zeros(width, dtype))
         with k.loop(inputs) as channel:
             planes = block.of(dtype) + channel * width
             places = (
@@ -312,7 +330,7 @@ class _Finish(Routine):
                     planes + (math.prod(points) + tap) * p.plane_size,
                     sums + tap * width,
                 )
-                cells.store(cells.load(width) + direct.load(width))
+                cells.store(cells.load(width).max(floor) + direct.load(width))
             steps = math.prod(taps), width, p.inputs * row, columns, 1, 1
             k.call(self.copy, sums, dw + channel * row, *steps)
 

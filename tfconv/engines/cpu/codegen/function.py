@@ -122,6 +122,18 @@ class Function(Emitter):
                 for stop in stops
             ]
 
+    def vectors(self, count: Index, widths: Sequence[int]) -> Iterator[tuple[int, Int]]:
+        """Cover `range(count)` by a loop for each width, the last of them 1 or a divisor of it.
+
+        The body of `for lanes, first in k.vectors(...)` is emitted once per width.
+        """
+        count, done = self.int(count), self.int(0)
+        for lanes in widths:
+            end = count - (count - done) % lanes
+            with self.loop(end, start=done, step=lanes) as first:
+                yield lanes, first
+            done = end
+
     @contextlib.contextmanager
     def when(self, condition: Bool, carry: Carry | None = None) -> Iterator[None]:
         carry = [] if carry is None else carry

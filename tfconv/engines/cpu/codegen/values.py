@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
@@ -138,6 +138,9 @@ class Int(Value):
     def __or__(self, other: Index) -> Int:
         return self._apply("or_", other)
 
+    def __rshift__(self, bits: int) -> Int:
+        return self._apply("ashr", bits)
+
     def ceil_div(self, other: Index) -> Int:
         return (self + (other - 1)) // other
 
@@ -218,6 +221,12 @@ class Vec(Value):
     def __mul__(self, other: Vec | float) -> Vec:
         return self._apply("mul", other)
 
+    def __neg__(self) -> Vec:
+        return self.like(self.emitter.builder.fneg(self.raw))
+
+    def __abs__(self) -> Vec:
+        return self.magnitude().view(self.dtype)
+
     def __truediv__(self, other: Vec | float) -> Vec:
         return self._apply("div", other)
 
@@ -227,16 +236,38 @@ class Vec(Value):
     def __or__(self, other: Vec | int) -> Vec:
         return self._apply("or_", other)
 
+    def __xor__(self, other: Vec | int) -> Vec:
+        return self._apply("xor", other)
+
     def __lshift__(self, bits: int) -> Vec:
         return self._apply("shl", bits)
 
     def __rshift__(self, bits: int) -> Vec:
         return self._apply("lshr", bits)
 
+    def filled(self, value: float) -> Vec:
+        return self.like(self._operand(value))
+
     def __lt__(self, other: Vec | float) -> Bool:
+        return self._compare("<", other)
+
+    def __le__(self, other: Vec | float) -> Bool:
+        return self._compare("<=", other)
+
+    def equals(self, other: Vec | float) -> Bool:
+        return self._compare("==", other)
+
+    def is_nan(self) -> Bool:
+        return ~self.equals(self)
+
+    def canonical(self) -> Vec:
+        """With one NaN for all. Which one a sum keeps follows the order of an FMA's registers."""
+        return self.is_nan().select(self.filled(float("nan")), self)
+
+    def _compare(self, relation: str, other: Vec | float) -> Bool:
         builder = self.emitter.builder
         compare = builder.fcmp_ordered if self.dtype.kind == "f" else builder.icmp_signed
-        return Bool(self.emitter, compare("<", self.raw, self._operand(other)))
+        return Bool(self.emitter, compare(relation, self.raw, self._operand(other)))
 
     def fma(self, factor: Vec | float, addend: Vec) -> Vec:
         """self * factor + addend, rounded once where the CPU can."""
@@ -253,6 +284,17 @@ class Vec(Value):
         constraints = f"={'v' if machine.is_x86 else 'w'},0,~{{memory}}"
         signature = ir.FunctionType(self.raw.type, [self.raw.type])
         return self.like(self.emitter.builder.asm(signature, "", constraints, [self.raw], True))
+
+    def floor(self) -> Vec:
+        return self._intrinsic("floor")
+
+    def rounded_to_half(self) -> Vec:
+        if self.emitter.machine.converts_half:
+            return self.astype(_HALF).astype(self.dtype)
+        return _widen_half(_narrow_to_half(self))
+
+    def to_float(self, dtype: np.dtype) -> Vec:
+        return self._cast("sitofp", dtype)
 
     def sqrt(self) -> Vec:
         return self._intrinsic("sqrt")
@@ -279,16 +321,14 @@ class Vec(Value):
         mask = ir.VectorType(I32, len(indices))(indices)
         return self.like(self.emitter.builder.shuffle_vector(self.raw, second, mask))
 
-    def halves(self) -> tuple[Vec, Vec]:
-        half = self.lanes // 2
-        return self.shuffle(range(half)), self.shuffle(range(half, self.lanes))
-
-    def sum(self) -> Vec:
-        """The sum of a power-of-two number of lanes, as a vector of one."""
+    def fold(self, combine: Callable[[Vec, Vec], Vec]) -> Vec:
+        """A power-of-two number of lanes combined pairwise, into a vector of one."""
         if self.lanes == 1:
             return self
-        low, high = self.halves()
-        return (low + high).sum()
+        half = self.lanes // 2
+        return combine(self.shuffle(range(half)), self.shuffle(range(half, self.lanes))).fold(
+            combine
+        )
 
     def _cast(self, instruction: str, dtype: np.dtype) -> Vec:
         emit = getattr(self.emitter.builder, instruction)
@@ -316,6 +356,10 @@ class Pointer(Value):
     def __init__(self, emitter: Emitter, raw: ir.Value, dtype: np.dtype = INDEX) -> None:
         super().__init__(emitter, raw)
         self.dtype = dtype
+
+    @property
+    def loaded_dtype(self) -> np.dtype:
+        return _SINGLE if self.dtype == _HALF else self.dtype
 
     def of(self, dtype: np.dtype) -> Pointer:
         return Pointer(self.emitter, self.raw, dtype)
@@ -350,7 +394,7 @@ class Pointer(Value):
         shape = ir.VectorType(element_type(self.dtype), lanes)
         raw = self.emitter.builder.load(self.raw, typ=shape, align=self.dtype.itemsize)
         loaded = Vec(self.emitter, raw, self.dtype)
-        return loaded.astype(_SINGLE) if self.dtype == _HALF else loaded
+        return loaded.astype(self.loaded_dtype)
 
     def broadcast(self, lanes: int) -> Vec:
         return self.load(1).shuffle([0] * lanes)

@@ -52,6 +52,7 @@ class Blocks:
         self.box, self.cycles = choose_box(self.extents, [1] * (rank + 1), self._cost, team, 0.3)
         self.shape = self._shape(self.box[1:])
         self.lengths = [self.shape[axis] for axis in self.axes]
+        self.name = f"FFT in blocks of {'x'.join(map(str, self.lengths))}"
         points = math.prod(self.lengths)
         self.filter_cycles = c.groups * c.inputs * c.outputs * points * _cycles_per_point(points)
         if 8 * points * c.groups * c.inputs * c.outputs > max(_MOST_SPECTRA_BYTES, 128 * c.terms):
@@ -178,7 +179,11 @@ def in_order(work: Callable[[Block], T], blocks: Iterable[Block], threads: int) 
     with concurrent.futures.ThreadPoolExecutor(threads) as team:
         running: collections.deque[concurrent.futures.Future[T]] = collections.deque()
         for block in blocks:
-            running.append(team.submit(work, block))
+            try:
+                running.append(team.submit(work, block))
+            except RuntimeError:  # no threads are to be had once the main one has ended
+                running.append(concurrent.futures.Future())
+                running[-1].set_result(work(block))
             if len(running) > 2 * threads:
                 yield running.popleft().result()
         yield from (future.result() for future in running)

@@ -43,7 +43,7 @@ class Copy(Routine):
         channels_inside = target_channel.equals(1) & (channels > 1)
         outer = _select(channels_inside, by_pixel, by_channel)
         inner = _select(channels_inside, by_channel, by_pixel)
-        itemsize = max(min(self.source.itemsize, self.target.itemsize), 4)
+        itemsize = min(source.loaded_dtype.itemsize, target.loaded_dtype.itemsize)
         lanes = k.machine.vector_bytes // itemsize
 
         with k.when(inner.target_step.equals(1) & inner.source_step.equals(1)):
@@ -62,6 +62,12 @@ class Copy(Routine):
                     _copy_transposed(k, source, target, outer, inner, width)
                     k.leave()
 
+        if self.source.kind == "i":  # only whole arrays are broadcast, and they move as integers
+            repeats = inner.target_step.equals(1) & inner.source_step.equals(0)
+            with k.when(repeats & (inner.size >= lanes)):
+                _copy_runs(k, source, target, outer, inner.size, lanes, repeated=True)
+                k.leave()
+
         longer_inside = channels > pixels
         outer = _select(longer_inside, by_pixel, by_channel)
         inner = _select(longer_inside, by_channel, by_pixel)
@@ -69,14 +75,25 @@ class Copy(Routine):
 
 
 def _copy_runs(
-    k: Function, source: Pointer, target: Pointer, runs: _Side, length: Int, width: int
+    k: Function,
+    source: Pointer,
+    target: Pointer,
+    runs: _Side,
+    length: Int,
+    width: int,
+    *,
+    repeated: bool = False,
 ) -> None:
     last = length - width
     with k.loop(runs.size) as run:
         from_, to = source + run * runs.source_step, target + run * runs.target_step
+
+        def move(cell: Int) -> None:
+            (to + cell).store(from_.broadcast(width) if repeated else (from_ + cell).load(width))
+
         with k.loop(last, step=width) as cell:
-            (to + cell).store((from_ + cell).load(width))
-        (to + last).store((from_ + last).load(width))
+            move(cell)
+        move(last)
 
 
 def _copy_transposed(
@@ -129,7 +146,7 @@ def reduce_each(rows: list[Vec], combine: Callable[[Vec, Vec], Vec]) -> Vec:
 
 @attrs.frozen(cache_hash=True)
 class Clear(Routine):
-    """Writes runs of zeros, of a dtype that arithmetic is done in."""
+    """Writes runs of zeros."""
 
     dtype: np.dtype
 

@@ -37,6 +37,7 @@ class Factors(NamedTuple):
     accumulate: Index  # 0 overwrites c
     block: Index  # how many terms are summed in registers before they are added to c
     streams: Index = 0  # from `prefetch_streams`; by default the next block of b is prefetched
+    finite: Index = 0  # 1 promises that no NaN can arise
 
 
 def prefetch_streams(k: Function, *regions: tuple[Pointer, Index]) -> Int:
@@ -79,7 +80,7 @@ class Panel(Routine):
     def emit(
         self, k: Function, a: Pointer, rows: Pointer, row_count: Int, terms: Pointer,
         term_count: Int, b: Pointer, b_step: Int, c: Pointer, accumulate: Int, block: Int,
-        streams: Int,
+        streams: Int, finite: Int,
     ) -> None:  # fmt: skip
         a, b, c = a.of(self.dtype), b.of(self.dtype), c.of(self.totals)
         # Short tiles take the rows that tall ones leave, and a tall one's too if that fits.
@@ -95,7 +96,7 @@ class Panel(Routine):
             count = (term_count - first).min(block)
             part = Factors(
                 a, rows, row_count, terms + first, count, b + first * b_step, b_step, c,
-                accumulate + first, block,
+                accumulate + first, block, finite=finite,
             )  # fmt: skip
             own[0], own[1] = ((part.b + count * b_step * blocks).address() for blocks in (1, 2))
             own[2] = own[3] = own[1]
@@ -151,12 +152,16 @@ class Panel(Routine):
         targets = [row + start for row in (part.c + e[1] for e in entries) for start in starts]
         widths = [min(self.lanes, self.columns - start) for start in starts] * len(entries)
         sums = [
-            (vector.sum() if self.dots else vector.shuffle(range(width))).astype(self.totals)
+            (vector.fold(Vec.__add__) if self.dots else vector.shuffle(range(width))).astype(
+                self.totals
+            )
             for vector, width in zip(tile, widths, strict=True)
         ]
         # Every load comes before any store, so that a repeated row is added once.
         with k.when(k.int(part.accumulate) > 0, carry=sums):
             sums[:] = [s + target.load(s.lanes) for s, target in zip(sums, targets, strict=True)]
+        with k.when(k.int(part.finite).equals(0), carry=sums):
+            sums[:] = [total.canonical() for total in sums]
         for total, target in zip(sums, targets, strict=True):
             target.store(total)
 

@@ -1,0 +1,110 @@
+"""Putting a convolution's stages together: packing its filter, its phases, and its epilogue."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import attrs
+import numpy as np
+
+from tfconv.engines.cpu.algorithms.base import FilterGradient, Forward
+from tfconv.engines.cpu.correlation import Phase
+from tfconv.engines.cpu.job import Arena, Stage, Team
+from tfconv.engines.cpu.machine import CACHE_LINE
+from tfconv.engines.cpu.memory import allocator
+from tfconv.engines.cpu.operations.epilogue import Epilogue
+from tfconv.engines.cpu.packing import Packing
+from tfconv.engines.cpu.patch import round_up
+from tfconv.engines.cpu.pool import OWN, WORKSPACE, Operand, array
+from tfconv.engines.cpu.work import Work
+
+_OWN_FILTER_BYTES = 2 << 20
+
+
+def correlate(
+    plans: Sequence[tuple[Phase, Forward]], team: Team, *, constant_filter: bool,
+    epilogue: Epilogue | None = None, setup: Sequence[Stage] = (),
+) -> Work:  # fmt: skip
+    """`setup` fills the cells of the result that no phase writes."""
+    operands = epilogue.operands if epilogue else 2
+    # Where it can, each task applies the epilogue to its own box while that is still in cache.
+    boxwise = [epilogue and not setup and epilogue.for_boxes(*pair) for pair in plans]
+    arena, placements, stages = Arena(), [], list(setup)
+    for ((exact, y_offset, w_offset), plan), for_boxes in zip(plans, boxwise, strict=True):
+        w_at, y = w_offset * exact.dtype.itemsize, array(operands, y_offset * exact.dtype.itemsize)
+        packed_at = arena.take(plan.packing.size, exact.compute.itemsize) if constant_filter else 0
+        stage = plan.stage(exact, array(0), array(1, packed_at), y)
+        if for_boxes and all(boxwise):
+            stage = stage._replace(epilogue=for_boxes)
+        if constant_filter:
+            placements.append(_Placement(plan.packing, w_at, packed_at))
+            stages.append(stage)
+        else:
+            stages += _with_packing(stage, plan.packing, array(1, w_at), team, arena)
+    if epilogue and not (plans and all(boxwise)):
+        stages.append(epilogue.for_whole())
+
+    name = ", ".join(dict.fromkeys(plan.name for _, plan in plans)) or "zeros"
+    if len(plans) > 1:
+        name += f" in {len(plans)} phases"
+    if placements:
+        return Work(name, stages, operands, 0, {1: _packer(tuple(placements), arena.size, team)})
+    return Work(name, stages, operands, arena.size)
+
+
+def filter_gradient(phase: Phase, plan: FilterGradient, setup: Sequence[Stage]) -> Work:
+    dw = array(2, phase.w_offset * phase.correlation.dtype.itemsize)
+    stages, workspace_bytes = plan.stages(phase.correlation, array(0), array(1), dw, WORKSPACE)
+    return Work(plan.name, [*setup, *stages], 2, workspace_bytes)
+
+
+def _with_packing(
+    stage: Stage, packing: Packing, w: Operand, team: Team, workspace: Arena
+) -> list[Stage]:
+    """A stage for a fed filter. Each thread packs a small one for itself.
+
+    That spares a barrier, and lines that one core writes and another reads, which between distant
+    cores can take longer than the whole convolution.
+    """
+    x, _, y = stage.operands
+    size = round_up(packing.size * packing.filter.compute.itemsize, CACHE_LINE)
+    packed = OWN._replace(byte=stage.scratch_bytes)
+    prologue = packing.pack(w, packed)
+    each_has = stage.cycles / min(team.threads, stage.tasks)
+    if size <= _OWN_FILTER_BYTES and sum(step.cycles for step in prologue) < 0.4 * each_has:
+        stage = stage._replace(scratch_bytes=packed.byte + size, prologue=prologue)
+        return [stage._replace(operands=(x, packed, y))]
+    packed = WORKSPACE._replace(byte=workspace.take(size, 1))
+    return [*packing.pack(w, packed), stage._replace(operands=(x, packed, y))]
+
+
+class _Placement(NamedTuple):
+    """A packing, with its offsets in bytes."""
+
+    packing: Packing
+    in_filter: int
+    in_packed: int
+
+
+@attrs.frozen(cache_hash=True)
+class _Packer:
+    """The preparation of a constant filter."""
+
+    placements: tuple[_Placement, ...]
+    run: Callable[[np.ndarray], tuple[np.ndarray, ...]] = attrs.field(eq=False)
+
+    def __call__(self, weights: np.ndarray, /) -> np.ndarray:
+        return self.run(weights)[0]
+
+
+@functools.lru_cache(maxsize=256)
+def _packer(placements: tuple[_Placement, ...], size: int, team: Team) -> _Packer:
+    stages = [
+        stage
+        for packing, in_filter, in_packed in placements
+        for stage in packing.pack(array(0, in_filter), array(1, in_packed))
+    ]
+    kernel = Work("packing", stages, 1).kernel(team, allocator((size,), np.dtype(np.uint8)))
+    return _Packer(placements, kernel.run)

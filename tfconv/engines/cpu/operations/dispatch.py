@@ -1,0 +1,119 @@
+"""Which generated kernel computes an op.
+
+What has none runs as its NumPy evaluation: index arithmetic, empty arrays, rare dtypes, and batched
+matrix products, which NumPy hands to its BLAS.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from tfconv.engines.cpu.job import Stage
+from tfconv.engines.cpu.machine import Machine
+from tfconv.engines.cpu.operations import elementwise, indexing, moves, pooling, random, reductions
+from tfconv.engines.cpu.operations.strided import View
+from tfconv.engines.cpu.pool import MOST_ARRAYS
+from tfconv.engines.cpu.work import Work
+from tfconv.graph.op import Op
+from tfconv.graph.spec import Spec, known
+from tfconv.ops.broadcasting import BroadcastTo, SumTo
+from tfconv.ops.fused import Fused
+from tfconv.ops.gather import Gather, ScatterAdd
+from tfconv.ops.pad import Pad
+from tfconv.ops.pooling import MaxPool, MaxPoolGradient
+from tfconv.ops.random import RandomUniform
+from tfconv.ops.reduction import Reduce
+from tfconv.ops.shaping import Concat, Transpose
+from tfconv.ops.slicing import Slice
+
+
+def plan(
+    op: Op, operands: Sequence[Spec], results: Sequence[Spec], machine: Machine
+) -> Work | None:
+    specs = [*operands, *results]
+    if not (operands and results) or len(specs) > MOST_ARRAYS or any(0 in s.shape for s in specs):
+        return None
+    source, shape, dtype = known(operands[0].shape), known(results[0].shape), results[0].dtype
+    is_float = dtype.kind == "f" and dtype.itemsize <= 8
+    # Overlapping sums in memory would round a half at every step.
+    sums_in_place = is_float and dtype.itemsize > 2
+    match op:
+        case Fused(expression):
+            views = [_whole(number, spec, len(shape)) for number, spec in enumerate(specs)]
+            return Work(
+                "generated", [elementwise.stage(expression, shape, views, machine)], len(operands)
+            )
+        case Reduce(function, axes) if is_float:
+            return reductions.reduce(function, source, axes, dtype)
+        case SumTo() if is_float:
+            return reductions.reduce("sum", source, op.axes(source, shape), dtype, len(operands))
+        case MaxPool() if is_float:
+            return pooling.max_pool(op.geometry(operands[0]), dtype, machine)
+        case MaxPoolGradient() if sums_in_place and operands[0].dtype == dtype:
+            return pooling.max_pool_gradient(op.geometry(operands[0]), dtype, machine)
+        case Gather(axis) if dtype.itemsize in moves.ITEMSIZES:
+            return indexing.index(
+                source, axis, math.prod(known(operands[1].shape)), dtype, scatter=False
+            )
+        case ScatterAdd(axis) if sums_in_place:
+            return indexing.index(
+                shape, axis, math.prod(known(operands[1].shape)), dtype, scatter=True
+            )
+        case RandomUniform(seed):
+            return random.uniform(seed, math.prod(shape))
+        case Transpose() | BroadcastTo() | Slice() | Concat() | Pad() if (
+            dtype.itemsize in moves.ITEMSIZES
+        ):
+            return Work("generated", list(_moves(op, operands, results[0])), len(operands))
+    return None
+
+
+def _whole(number: int, spec: Spec, rank: int) -> View:
+    return View.broadcast(number, known(spec.shape), spec.dtype.itemsize, rank)
+
+
+def _moves(op: Op, operands: Sequence[Spec], result: Spec) -> Iterator[Stage]:
+    shape, itemsize = known(result.shape), result.dtype.itemsize
+    source, target = _whole(0, operands[0], len(shape)), _whole(len(operands), result, len(shape))
+    everything = [range(extent) for extent in shape]
+
+    def move(from_: View, cells: Sequence[range]) -> Stage:
+        return moves.move(list(map(len, cells)), itemsize, from_, target.cut(cells))
+
+    match op:
+        case Transpose(permutation):
+            yield move(source._replace(steps=[source.steps[a] for a in permutation]), everything)
+        case BroadcastTo():
+            yield move(source, everything)
+        case Slice():
+            yield move(source.cut([kept or range(0) for kept in op.ranges(operands)]), everything)
+        case Concat(axis):
+            stop = 0
+            for number, operand in enumerate(operands):
+                start, stop = stop, stop + known(operand.shape)[axis]
+                cells = [*everything[:axis], range(start, stop), *everything[axis + 1 :]]
+                yield move(_whole(number, operand, len(shape)), cells)
+        case Pad():
+            befores = known(operands[1].values or ())[::2]
+            kept = [
+                range(min(max(before, 0), extent), max(min(before + size, extent), 0))
+                for before, size, extent in zip(
+                    befores, known(operands[0].shape), shape, strict=True
+                )
+            ]
+            fill = _whole(2, operands[2], len(shape))
+            yield from (move(fill, cells) for cells in _around(kept, shape) if all(cells))
+            if all(kept):
+                read = [
+                    range(cells.start - b, cells.stop - b)
+                    for cells, b in zip(kept, befores, strict=True)
+                ]
+                yield move(source.cut(read), kept)
+
+
+def _around(inside: Sequence[range], shape: Sequence[int]) -> Iterator[list[range]]:
+    """Boxes that cover what is outside a box."""
+    for axis, extent in enumerate(shape):
+        for side in (range(inside[axis].start), range(inside[axis].stop, extent)):
+            yield [*inside[:axis], side, *map(range, shape[axis + 1 :])]

@@ -10,13 +10,13 @@ import attrs
 import numpy as np
 
 from tfconv.engines.cpu.algorithms.base import FilterGradient, Forward
+from tfconv.engines.cpu.boxes import round_up
 from tfconv.engines.cpu.correlation import Phase
 from tfconv.engines.cpu.job import Arena, Stage, Team
 from tfconv.engines.cpu.machine import CACHE_LINE
 from tfconv.engines.cpu.memory import allocator
 from tfconv.engines.cpu.operations.epilogue import Epilogue
 from tfconv.engines.cpu.packing import Packing
-from tfconv.engines.cpu.patch import round_up
 from tfconv.engines.cpu.pool import OWN, WORKSPACE, Operand, array
 from tfconv.engines.cpu.work import Work
 
@@ -30,13 +30,13 @@ def correlate(
     """`setup` fills the cells of the result that no phase writes."""
     operands = epilogue.operands if epilogue else 2
     # Where it can, each task applies the epilogue to its own box while that is still in cache.
-    boxwise = [epilogue and not setup and epilogue.for_boxes(*pair) for pair in plans]
+    boxwise = [epilogue.for_boxes(*pair) if epilogue and not setup else None for pair in plans]
     arena, placements, stages = Arena(), [], list(setup)
     for ((exact, y_offset, w_offset), plan), for_boxes in zip(plans, boxwise, strict=True):
         w_at, y = w_offset * exact.dtype.itemsize, array(operands, y_offset * exact.dtype.itemsize)
         packed_at = arena.take(plan.packing.size, exact.compute.itemsize) if constant_filter else 0
         stage = plan.stage(exact, array(0), array(1, packed_at), y)
-        if for_boxes and all(boxwise):
+        if all(boxwise):
             stage = stage._replace(epilogue=for_boxes)
         if constant_filter:
             placements.append(_Placement(plan.packing, w_at, packed_at))

@@ -78,8 +78,8 @@ class CpuEngine(HostEngine):
         return work.kernel(self.team, allocator(shape, dtype))
 
     def _by_fft(
-        self, convolution: Convolution, phases: Sequence[Phase], fft: Fft, epilogue: Epilogue | None,
-        *, complete: bool,
+        self, convolution: Convolution, phases: Sequence[Phase], fft: Fft,
+        epilogue: Epilogue | None, *, complete: bool,
     ) -> Kernel:  # fmt: skip
         parts = list(zip(phases, fft.blocks, strict=True))
         correlate = fourier.correlator(parts, self.team.threads, fft.gain, self._directly)

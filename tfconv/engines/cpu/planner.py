@@ -13,7 +13,8 @@ import attrs
 
 from tfconv.engines.cpu.algorithms import depthwise, tiling, winograd_gradient
 from tfconv.engines.cpu.algorithms.base import Algorithm, FilterGradient, Forward
-from tfconv.engines.cpu.algorithms.direct import Direct, DirectGradient
+from tfconv.engines.cpu.algorithms.direct import Direct
+from tfconv.engines.cpu.algorithms.direct_gradient import DirectGradient
 from tfconv.engines.cpu.algorithms.rows import Rows, RowsGradient
 from tfconv.engines.cpu.algorithms.winograd import Winograd
 from tfconv.engines.cpu.correlation import Correlation, Span

@@ -9,12 +9,16 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from tfconv.engines.cpu.blocking import Cost, choose_box
+from tfconv.engines.cpu.boxes import round_up
 from tfconv.engines.cpu.correlation import Correlation
 from tfconv.engines.cpu.job import Stage
 from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.packing import Packing
-from tfconv.engines.cpu.patch import Spread, round_up
+from tfconv.engines.cpu.patch import Spread
 from tfconv.engines.cpu.pool import Operand
+
+# A task's tables: those of its plan, and then those that depend on the exact sizes.
+PARAMETERS, BOXES, X, Y = range(4)
 
 
 class Algorithm(abc.ABC):
@@ -122,7 +126,7 @@ class Forward(Algorithm):
     def stage(self, exact: Correlation, x: Operand, packed: Operand, y: Operand) -> Stage: ...
 
     def boxes_of_y(self, exact: Correlation) -> Boxes | None:
-        """What each task writes, unless tasks overlap. By default the grid is over (groups, outputs)."""
+        """What each task writes, unless tasks overlap. This is for boxes of groups and outputs."""
         *counts, groups, outputs = self.box
         if outputs < exact.outputs:
             return Boxes(self.extents_for(exact), self.box, -1)

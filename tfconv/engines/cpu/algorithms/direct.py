@@ -9,27 +9,16 @@ from typing import Generic, NamedTuple
 import attrs
 import numpy as np
 
-from tfconv.engines.cpu.algorithms import partials
-from tfconv.engines.cpu.algorithms.base import FilterGradient, Forward, Stages
+from tfconv.engines.cpu.algorithms.base import BOXES, PARAMETERS, Forward, X, Y
 from tfconv.engines.cpu.blocking import Cost
+from tfconv.engines.cpu.boxes import Box, grid, list_offsets, outer_sum, volume
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
 from tfconv.engines.cpu.codegen.function import dot
 from tfconv.engines.cpu.correlation import Correlation
 from tfconv.engines.cpu.job import Arena, Stage, Table
 from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.packing import Filter, Panels
-from tfconv.engines.cpu.patch import (
-    Box,
-    Layout,
-    Patch,
-    Spread,
-    Transfer,
-    grid,
-    list_offsets,
-    outer_sum,
-    round_up,
-    volume,
-)
+from tfconv.engines.cpu.patch import Layout, Patch, Spread, Transfer
 from tfconv.engines.cpu.pool import Operand
 from tfconv.engines.cpu.routines.product import (
     Factors,
@@ -38,14 +27,14 @@ from tfconv.engines.cpu.routines.product import (
     prefetch_streams,
     product_for,
 )
-from tfconv.engines.cpu.summation import BLOCK, summation, totals_for
+from tfconv.engines.cpu.summation import summation
 
 
-def _spreads(correlation: Correlation, box: Sequence[int]) -> list[Spread]:
+def compact_spreads(correlation: Correlation, box: Sequence[int]) -> list[Spread]:
     return [Spread.compact(axis, count) for axis, count in zip(correlation.axes, box, strict=False)]
 
 
-def _is_planar(correlation: Correlation) -> bool:
+def is_planar(correlation: Correlation) -> bool:
     """The product broadcasts single cells of x, so the patch may as well keep x's own order."""
     return correlation.x_channel_step != 1 or correlation.inputs == 1
 
@@ -79,7 +68,7 @@ class Direct(Forward):
             self.product = dots_for(machine, c.compute, totals, c.outputs, self.depth)
         else:
             self.product = product_for(machine, c.compute, totals, c.outputs)
-        self.planar = _is_planar(c) and not dots
+        self.planar = is_planar(c) and not dots
         self.in_place = (c.y_channel_step == 1 or c.outputs == 1) and totals == c.dtype
         # A matrix product on rows of whole vectors of the right dtype needs no patch.
         unpadded = all(a.before == 0 and a.extent > (a.positions - 1) * a.stride for a in c.axes)
@@ -91,7 +80,7 @@ class Direct(Forward):
     def cost(self, box: Sequence[int]) -> Cost:
         c, (*counts, groups, outputs) = self.correlation, box
         pixels = math.prod(counts)
-        gather, x_bytes = self.x_cycles(_spreads(c, box), box, c.inputs, planar=self.planar)
+        gather, x_bytes = self.x_cycles(compact_spreads(c, box), box, c.inputs, planar=self.planar)
         gather *= 0.3 if self.reads_x else 1
         scatter, y_bytes = self.y_cycles(box, outputs, planar=False)
         w_bytes = c.terms * outputs * self.itemsize
@@ -104,7 +93,7 @@ class Direct(Forward):
         c, (*counts, _, outputs), totals = self.correlation, self.box, self.product.whole.totals
         packing = Panels(Filter.of(c), self.product.width // self.depth, self.depth)
         self.packing = packing
-        spreads = _spreads(c, counts)
+        spreads = compact_spreads(c, counts)
         patch = Patch(
             spreads, counts, c.inputs, c.compute, planar=self.planar, padded_to=self.depth
         )
@@ -155,10 +144,10 @@ class _DirectTask(Routine):
         x: Pointer, packed: Pointer, y: Pointer,
     ) -> None:  # fmt: skip
         rank, panel, x = self.rank, self.product.whole, x.of(self.storage)
-        p = k.read(_Parameters, tables[0].pointer())
-        box, channels = Box.locate(tables[1], rank + 2, task).split(rank)
+        p = k.read(_Parameters, tables[PARAMETERS].pointer())
+        box, channels = Box.locate(tables[BOXES], rank + 2, task).split(rank)
         (first_group, first_output), (groups, outputs) = channels
-        x_layout, y_layout = Layout(k, tables[2], rank), Layout(k, tables[3], rank)
+        x_layout, y_layout = Layout(k, tables[X], rank), Layout(k, tables[Y], rank)
         patch, rows = scratch.at_byte(p.patch_at), scratch.at_byte(p.rows_at)
         results = scratch.at_byte(p.results_at, panel.totals)
 
@@ -169,7 +158,7 @@ class _DirectTask(Routine):
         list_offsets(k, rows, box.counts, (0, x_steps), (0, result_steps))
         streams = [k.int(0)]
         with k.when(p.streams_x > 0, carry=streams):
-            following, _ = Box.locate(tables[1], rank + 2, task + 1).split(rank)
+            following, _ = Box.locate(tables[BOXES], rank + 2, task + 1).split(rank)
             streams[0] = prefetch_streams(k, x_layout.region(x, following))
         with k.loop(first_group + groups, start=first_group) as group:
             if self.gather:
@@ -191,138 +180,3 @@ class _DirectTask(Routine):
             self.product.call(k, factors, outputs, p.panel_size)
             if self.scatter:
                 self.scatter.call(k, y_layout, box, y, results, channel, outputs)
-
-
-class _GradientParameters(NamedTuple, Generic[N]):
-    inputs: N
-    outputs: N
-    taps: N
-    chunk: N
-    rows: N  # for a whole chunk of the inputs
-    last_rows: N
-    panel_size: N
-    group_size: N
-    dy_pitch: N
-    patch_at: N
-    dy_at: N
-    terms_at: N
-
-
-class DirectGradient(FilterGradient):
-    """The same product with its roles exchanged: taps and inputs are rows, and pixels are terms."""
-
-    name = "direct"
-    spill = 0.04
-
-    def __init__(self, correlation: Correlation, machine: Machine) -> None:
-        super().__init__(correlation, machine)
-        c = correlation
-        self.product = product_for(machine, c.compute, c.compute, c.outputs)
-        self.extents = (*c.positions, c.groups, c.inputs, c.outputs)
-        self.granules = (*[1] * self.rank, 1, 16, self.product.width)
-        # Every panel reads all of x along its pixels, so with many panels transposing it pays.
-        self.planar = _is_planar(c) or (c.outputs >= 8 * self.product.width and c.taps == 1)
-
-    def cost(self, box: Sequence[int]) -> Cost:
-        c, (*counts, groups, inputs, outputs) = self.correlation, box
-        pixels = math.prod(counts)
-        gather, x_bytes = self.x_cycles(_spreads(c, box), box, inputs, planar=self.planar)
-        gather_dy, dy_bytes = self.y_cycles(box, outputs, planar=False)
-        w_bytes = c.taps * inputs * outputs * self.itemsize
-        product = self.product.cycles(c.taps * inputs, pixels, outputs, BLOCK)
-        product += math.ceil(pixels / BLOCK) * w_bytes / 30
-        cycles = groups * (gather + gather_dy + product) + pixels
-        return Cost.of(self.machine, cycles, x_bytes + dy_bytes + w_bytes / 2 + 8 * pixels)
-
-    def lay_out(self) -> None:
-        c, (*counts, _, inputs, outputs) = self.correlation, self.box
-        lanes = self.product.whole.lanes
-        self.patch = Patch(_spreads(c, counts), counts, inputs, c.compute, planar=self.planar)
-        self.dy = Patch([Spread()] * self.rank, counts, outputs, c.compute, padded_to=lanes)
-        self.packing = packing = Panels(Filter.of(c), self.product.width, 1)
-
-        def rows(count: int) -> Table:
-            channel = np.arange(count)
-            in_patch = outer_sum([self.patch.tap_offsets(), channel * self.patch.channel_pitch])
-            in_panel = outer_sum([np.arange(c.taps) * packing.tap_size, channel * packing.width])
-            return Table.of_array(np.stack([in_patch, in_panel], axis=1))
-
-        self.scratch = scratch = Arena()
-        self.parameters = Table.of(
-            _GradientParameters(
-                inputs=c.inputs,
-                outputs=c.outputs,
-                taps=c.taps,
-                chunk=inputs,
-                rows=rows(inputs),
-                last_rows=rows(c.inputs % inputs),
-                panel_size=packing.panel_size,
-                group_size=packing.panels * packing.panel_size,
-                dy_pitch=self.dy.pixel_pitch,
-                patch_at=scratch.take(self.patch.size, self.itemsize),
-                dy_at=scratch.take(self.dy.size, self.itemsize),
-                terms_at=scratch.take(math.prod(counts)),
-            )
-        )
-
-    def stages(
-        self, exact: Correlation, x: Operand, dy: Operand, dw: Operand, workspace: Operand
-    ) -> Stages:
-        c = self.correlation
-        split = partials.Split.of(self, exact, self.packing.size, c.compute)
-        blocks = split.boxes_per_part * math.ceil(math.prod(self.box[: self.rank]) / BLOCK)
-        totals = totals_for(blocks, c.compute)
-        product = product_for(
-            self.machine, c.compute, totals, round_up(c.outputs, self.product.whole.lanes)
-        )
-        tables = Table.of(
-            [self.parameters, split.table, self.patch.of_x(exact), self.dy.of_y(exact)]
-        )
-        routine = _GradientTask(Transfer.gather(c), product)
-        stage = Stage(
-            routine, tables, (x, dy, workspace), split.tasks, self.work, self.scratch.size
-        )
-        return split.unpacked(stage, self.packing, totals, workspace, dw)
-
-
-@attrs.frozen(cache_hash=True)
-class _GradientTask(Routine):
-    gather: Transfer
-    product: Product
-
-    def emit(
-        self, k: Function, tables: Pointer, task: Int, scratch: Pointer,
-        x: Pointer, dy: Pointer, parts: Pointer,
-    ) -> None:  # fmt: skip
-        rank, panel = self.gather.rank, self.product.whole
-        p = k.read(_GradientParameters, tables[0].pointer())
-        share = partials.Share(k, tables[1], task, channel_axes=3)
-        (first_group, first_input, first_output), (groups, inputs, outputs) = share.channels
-        x_layout, dy_layout = Layout(k, tables[2], rank), Layout(k, tables[3], rank)
-        patch, terms = scratch.at_byte(p.patch_at), scratch.at_byte(p.terms_at)
-        dy_patch = scratch.at_byte(p.dy_at, panel.dtype)
-        width, storage = self.product.width, self.gather.copy.source
-        totals = share.part_of(parts.of(panel.totals))
-        totals += first_output // width * p.panel_size + first_input * width
-        rows = inputs.equals(p.chunk).select(p.rows, p.last_rows).pointer()
-
-        with share.boxes(rank) as (box, earlier):
-            list_offsets(k, terms, box.counts, (0, x_layout.paces))
-            tight, following = dy_layout.tight(k, box), share.box(rank, earlier + 1)
-            streams = prefetch_streams(
-                k,
-                x_layout.region(x.of(storage), following),
-                dy_layout.region(dy.of(storage), following),
-            )
-            with k.loop(first_group + groups, start=first_group) as group:
-                self.gather.call(k, x_layout, box, x, patch, group * p.inputs + first_input, inputs)
-                self.gather.call(
-                    k, tight, box, dy, dy_patch, group * p.outputs + first_output, outputs
-                )
-                factors = Factors(
-                    patch, rows, inputs * p.taps, terms, volume(box.counts), dy_patch, p.dy_pitch,
-                    totals + group * p.group_size, accumulate=earlier, block=BLOCK, streams=streams,
-                )  # fmt: skip
-                self.product.call(
-                    k, factors, outputs.ceil_div(panel.lanes) * panel.lanes, width, p.panel_size
-                )

@@ -15,11 +15,11 @@ import attrs
 import numpy as np
 
 from tfconv.engines.cpu.algorithms.base import Algorithm, Stages
+from tfconv.engines.cpu.boxes import Box, grid
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
 from tfconv.engines.cpu.correlation import DOUBLE, Correlation
 from tfconv.engines.cpu.job import Stage, Table
 from tfconv.engines.cpu.packing import Packing
-from tfconv.engines.cpu.patch import Box, grid
 from tfconv.engines.cpu.pool import Operand
 
 _MOST_BYTES = 32 << 20

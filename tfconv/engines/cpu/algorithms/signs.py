@@ -14,7 +14,7 @@ from tfconv.engines.cpu.routines.transform import Place
 
 @attrs.frozen(cache_hash=True)
 class Signs(Routine):
-    """Visits each vector of some tiles. It looks for a negative cell, or with floors, raises them."""
+    """Looks for a negative cell in some tiles, or given floors, raises such cells to them."""
 
     rank: int
     dtype: np.dtype

@@ -13,12 +13,13 @@ import numpy as np
 from tfconv.engines.cpu.algorithms import guard
 from tfconv.engines.cpu.algorithms.guard import Extremes, PixelMagnitudes
 from tfconv.engines.cpu.algorithms.toom_cook import Scheme
+from tfconv.engines.cpu.boxes import Box, cells_inside
 from tfconv.engines.cpu.codegen import Bool, Function, Index, Int, N, Pointer, Routine
 from tfconv.engines.cpu.codegen.function import dot
 from tfconv.engines.cpu.codegen.values import bits_dtype
 from tfconv.engines.cpu.correlation import Correlation
 from tfconv.engines.cpu.job import Arena, Table
-from tfconv.engines.cpu.patch import Box, Layout, Patch, cells_inside
+from tfconv.engines.cpu.patch import Layout, Patch
 
 # The share of the exponents that data may use: 2**±60 in float32, and 2**±47 for two such factors.
 _RANGE, _GRADIENT_RANGE = 0.47, 0.37

@@ -12,20 +12,21 @@ import attrs
 import numpy as np
 
 from tfconv.engines.cpu.algorithms import guard
-from tfconv.engines.cpu.algorithms.base import Forward
+from tfconv.engines.cpu.algorithms.base import BOXES, PARAMETERS, Forward, X, Y
 from tfconv.engines.cpu.algorithms.guard import PixelMagnitudes
 from tfconv.engines.cpu.algorithms.signs import Signs
 from tfconv.engines.cpu.algorithms.sorting import ForwardSorter, Tiles, make_room
 from tfconv.engines.cpu.algorithms.tiling import Tiled, Tiling
 from tfconv.engines.cpu.algorithms.winograd_filter import Parts, Transformed, Verdict
 from tfconv.engines.cpu.blocking import Cost
+from tfconv.engines.cpu.boxes import Box, grid, outer_sum, round_up
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
 from tfconv.engines.cpu.codegen.function import dot
 from tfconv.engines.cpu.correlation import Correlation, dense_steps
 from tfconv.engines.cpu.job import Arena, Stage, Table
 from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.packing import Filter
-from tfconv.engines.cpu.patch import Box, Layout, Transfer, grid, outer_sum, round_up, skewed
+from tfconv.engines.cpu.patch import Layout, Transfer, skewed
 from tfconv.engines.cpu.pool import Operand
 from tfconv.engines.cpu.routines.product import Factors, Product, Repeats
 from tfconv.engines.cpu.routines.transform import Place, Transform
@@ -146,11 +147,11 @@ class _WinogradTask(Routine):
         x: Pointer, packed: Pointer, y: Pointer,
     ) -> None:  # fmt: skip
         rank, dtype, width = self.gather.rank, self.inward.dtype, self.product.width
-        p = k.read(_Parameters, tables[0].pointer())
+        p = k.read(_Parameters, tables[PARAMETERS].pointer())
         parts, packed = k.read(Parts, p.filter.pointer()), packed.of(dtype)
-        box, channels = Box.locate(tables[1], rank + 2, task).split(rank)
+        box, channels = Box.locate(tables[BOXES], rank + 2, task).split(rank)
         (first_group, first_output), (groups, outputs) = channels
-        x_layout, y_layout = Layout(k, tables[2], rank), Layout(k, tables[3], rank)
+        x_layout, y_layout = Layout(k, tables[X], rank), Layout(k, tables[Y], rank)
         tiles, inputs = Tiles(k, p.room, scratch, rank, dtype), parts.inputs
 
         along = self.tiling.along

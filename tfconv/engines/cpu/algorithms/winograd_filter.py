@@ -10,12 +10,13 @@ import attrs
 
 from tfconv.engines.cpu.algorithms.guard import is_moderate, tolerated_gain
 from tfconv.engines.cpu.algorithms.tiling import Tiling
+from tfconv.engines.cpu.boxes import round_up
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine, Vec
 from tfconv.engines.cpu.codegen.values import bits_dtype
 from tfconv.engines.cpu.correlation import dense_steps
 from tfconv.engines.cpu.job import Stage, Table
 from tfconv.engines.cpu.packing import Panels
-from tfconv.engines.cpu.patch import round_up, skewed
+from tfconv.engines.cpu.patch import skewed
 from tfconv.engines.cpu.pool import Operand
 from tfconv.engines.cpu.routines.transform import Place, RareTransform, Transform
 

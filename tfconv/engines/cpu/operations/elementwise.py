@@ -88,7 +88,7 @@ class Map(Routine):
     ) -> None:
         e, inputs = self.expression, len(self.expression.inputs)
         dtypes = [*e.inputs, *map(e.dtype_of, e.results)]
-        # Short expressions are unrolled, and every size of leftover has a loop; long ones compile slowly.
+        # Short expressions are unrolled and get more loops for leftovers; long ones compile slowly.
         is_short = not any(term.function in _SLOW for term in e.terms) and len(e.terms) <= 8
         widths = (
             {2 * self.lanes, self.lanes, min(self.lanes, 4), 1} if is_short else {self.lanes, 1}

@@ -9,10 +9,10 @@ from typing import Generic, NamedTuple
 import attrs
 import numpy as np
 
+from tfconv.engines.cpu.boxes import Box, grid
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
 from tfconv.engines.cpu.job import Stage, Table
 from tfconv.engines.cpu.operations import moves, strided
-from tfconv.engines.cpu.patch import Box, grid
 from tfconv.engines.cpu.pool import array
 from tfconv.engines.cpu.work import Work
 from tfconv.ops.gather import checked_indices

@@ -10,11 +10,11 @@ from typing import Generic, NamedTuple
 import attrs
 import numpy as np
 
+from tfconv.engines.cpu.boxes import Box, grid, round_up
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine, Vec
 from tfconv.engines.cpu.correlation import DOUBLE
 from tfconv.engines.cpu.job import Arena, Stage, Table
 from tfconv.engines.cpu.operations import functions
-from tfconv.engines.cpu.patch import Box, grid, round_up
 from tfconv.engines.cpu.pool import WORKSPACE, Operand, array
 from tfconv.engines.cpu.work import Work
 
@@ -29,7 +29,7 @@ _ROWS_AT_ONCE = 4
 def reduce(
     function: str, shape: Sequence[int], axes: Collection[int], dtype: np.dtype, operands: int = 1
 ) -> Work:
-    """Of the first operand, which is not empty. Each run of adjacent axes is a pass, the last first."""
+    """Of the first operand. Each run of adjacent axes takes a pass, the last run first."""
     runs = [
         (reduced, math.prod(shape[axis] for axis in run))
         for reduced, run in itertools.groupby(

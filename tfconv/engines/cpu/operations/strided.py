@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import attrs
 
+from tfconv.engines.cpu.boxes import Box, grid, round_up
 from tfconv.engines.cpu.codegen import Function, Int, Pointer, Routine
 from tfconv.engines.cpu.codegen.function import dot
 from tfconv.engines.cpu.correlation import dense_steps
 from tfconv.engines.cpu.job import Stage, Table
-from tfconv.engines.cpu.patch import Box, grid, round_up
 from tfconv.engines.cpu.pool import ARRAYS, MOST_ARRAYS
 
 _CELLS_PER_TASK = 1 << 14

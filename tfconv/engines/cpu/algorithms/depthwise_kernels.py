@@ -1,0 +1,289 @@
+"""The generated code of the depthwise algorithm."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Callable, Sequence
+from typing import ClassVar, Generic, NamedTuple
+
+import attrs
+import numpy as np
+
+from tfconv.engines.cpu.algorithms import partials
+from tfconv.engines.cpu.algorithms.base import BOXES, PARAMETERS, X
+from tfconv.engines.cpu.boxes import Box
+from tfconv.engines.cpu.codegen import INDEX, Bool, Function, Index, Int, N, Pointer, Routine, Vec
+from tfconv.engines.cpu.codegen.function import Carry, dot
+from tfconv.engines.cpu.correlation import DOUBLE, Span
+from tfconv.engines.cpu.routines import sliding
+from tfconv.engines.cpu.routines.copy import Clear
+from tfconv.engines.cpu.routines.sliding import Tile
+
+# A tile's list begins with the number of its pieces of each kind, and the place of the last piece.
+# Each piece then has the offset of its weights, and a pointer for each of its cells.
+_LAST_PIECE = 4
+LIST_HEAD = 5
+PREFETCH_PIXELS = 8
+
+
+class Parameters(NamedTuple, Generic[N]):
+    channels: N
+    vector_size: N
+    pass_size: N
+    pieces: N  # a Piece for each, followed by its first tap's displacement along each axis
+    piece_count: N
+    zeros_at: N
+    pointers_at: N
+    totals_at: N
+
+
+class Piece(NamedTuple, Generic[N]):
+    kind: N
+    length: N
+    weights_at: N
+
+
+@attrs.frozen(cache_hash=True)
+class Locate(Routine):
+    """Lists the pixels that each piece reads for the tile at `position`."""
+
+    rank: int
+    dtype: np.dtype
+
+    def emit(
+        self,
+        k: Function,
+        tables: Pointer,
+        scratch: Pointer,
+        x: Pointer,
+        position: Pointer,
+        height: Int,
+    ) -> None:
+        p = k.read(Parameters, tables[PARAMETERS].pointer())
+        axes = [k.read(Span, tables[X].pointer(), axis) for axis in range(self.rank)]
+        corner = [position[i] * axis.stride - axis.before for i, axis in enumerate(axes)]
+        zeros, last = scratch.at_byte(p.zeros_at, self.dtype), axes[-1]
+        head = scratch.at_byte(p.pointers_at)
+        for field in range(LIST_HEAD):
+            head[field] = 0
+
+        def four(value: Index) -> Vec:
+            return k.int(value).splat(4, INDEX)
+
+        byte_step = last.stride * last.x_step * self.dtype.itemsize
+        column_lanes, byte_lanes = (
+            k.vector(range(4), INDEX) * four(s) for s in (last.stride, byte_step)
+        )
+        end = [k.int(LIST_HEAD)]
+        with k.loop(p.piece_count, carry=end) as number:
+            fields = p.pieces.pointer() + number * (len(Piece._fields) + self.rank)
+            piece = k.read(Piece, fields)
+            *outer, column = first = [at + fields[len(piece) + i] for i, at in enumerate(corner)]
+            # A row of padding adds nothing, and on small images there are many.
+            inside = (at.within(axis.extent) for at, axis in zip(outer, axes, strict=False))
+            with k.when(functools.reduce(Bool.__and__, inside, height > 0), carry=end):
+                pixel = x.of(self.dtype) + dot(first, [axis.x_step for axis in axes])
+                head[piece.kind] += 1
+                head[_LAST_PIECE], head[end[0]] = end[0], piece.weights_at
+                # Four at a time. What runs over is overwritten by the next piece.
+                state = [four(column) + column_lanes, four(pixel.address()) + byte_lanes]
+                with k.loop(height + piece.length - 1, step=4, carry=state) as cell:
+                    real = ~(state[0] < 0) & (state[0] < four(last.extent))
+                    (head + end[0] + 1 + cell).store(real.select(state[1], four(zeros.address())))
+                    state[0] += four(4 * last.stride)
+                    state[1] += four(4 * byte_step)
+                end[0] += height + piece.length
+
+
+@attrs.frozen(cache_hash=True)
+class _AcrossChannels(Routine, abc.ABC):
+    """One tile of pixels, for a range of the vectors of channels."""
+
+    tile: Tile
+    storage: np.dtype
+    group_width: int
+
+    def emit(
+        self, k: Function, parameters: Pointer, pieces: Pointer, first: Int, count: Int,
+        weights: Pointer, y: Pointer, x_step: Int, y_step: Int,
+    ) -> None:  # fmt: skip
+        p, height, lanes = k.read(Parameters, parameters), self.tile.height, self.tile.lanes
+        newest = pieces + pieces[_LAST_PIECE]
+        with k.loop(count) as vector:
+            channel = ((first + vector) * lanes).min(p.channels - lanes)
+            slots = [y.of(self.storage) + channel]
+            for _ in range(height - 1):
+                slots.append(slots[-1] + y_step)
+            # Memory is the limit, so fetch what later tiles touch first while this one computes.
+            for cell, slot in enumerate(slots):
+                (slot + y_step * PREFETCH_PIXELS).prefetch()
+                self._cell(newest, cell, channel + x_step * PREFETCH_PIXELS).prefetch()
+            passes = weights.of(self.tile.dtype) + vector * p.vector_size
+            self._vector(k, pieces, channel, passes, p.pass_size, slots)
+
+    @abc.abstractmethod
+    def _vector(
+        self, k: Function, pieces: Pointer, channel: Int, weights: Pointer, pass_size: Int,
+        slots: list[Pointer],
+    ) -> None: ...  # fmt: skip
+
+    def _cell(self, piece: Pointer, cell: int, channel: Int) -> Pointer:
+        return piece[1 + cell].pointer(self.storage) + channel
+
+    def _read_piece(
+        self, channel: Int, weights: Pointer, length: int, cursor: Carry
+    ) -> tuple[Callable[[int], Vec], Pointer]:
+        """The loader of the next piece's cells, and its weights."""
+        piece, cursor[0] = cursor[0], cursor[0] + (self.tile.height + length)
+        return lambda i: self._cell(piece, i, channel).load(self.tile.lanes), weights + piece[0]
+
+    def _rotated(self, vectors: Sequence[Vec]) -> list[Vec]:
+        width = self.group_width
+        picks = [lane - lane % width + (lane + 1) % width for lane in range(self.tile.lanes)]
+        return [vector.shuffle(picks) for vector in vectors]
+
+
+@attrs.frozen(cache_hash=True)
+class Tiles(_AcrossChannels):
+    def _vector(
+        self, k: Function, pieces: Pointer, channel: Int, weights: Pointer, pass_size: Int,
+        slots: list[Pointer],
+    ) -> None:  # fmt: skip
+        tile, sums = self.tile, self.tile.zeros(k, self.tile.totals)
+        with k.loop(self.group_width, carry=sums) as turn:
+
+            def read_piece(
+                length: int, cursor: Carry
+            ) -> tuple[Callable[[int], Vec], Callable[[int], Vec]]:
+                cells, taps = self._read_piece(channel, weights + turn * pass_size, length, cursor)
+                return cells, lambda tap: (taps + tap * tile.lanes).load(tile.lanes)
+
+            tile.accumulate(k, sums, pieces, [pieces + LIST_HEAD], read_piece)
+            sums[:] = self._rotated(sums)
+        for slot, total in zip(slots, sums, strict=True):
+            slot.store(total.canonical())
+
+
+@attrs.frozen(cache_hash=True)
+class GradientTiles(_AcrossChannels):
+    """Here `weights` are the totals of their gradients, and y is dy."""
+
+    def _vector(
+        self, k: Function, pieces: Pointer, channel: Int, weights: Pointer, pass_size: Int,
+        slots: list[Pointer],
+    ) -> None:  # fmt: skip
+        tile, gradients = self.tile, [slot.load(self.tile.lanes) for slot in slots]
+        with k.loop(self.group_width, carry=gradients) as turn:
+            cursor = [pieces + LIST_HEAD]
+            for kind, length in enumerate(tile.lengths):
+                with k.loop(pieces[kind], carry=cursor):
+                    cells, total = self._read_piece(
+                        channel, weights + turn * pass_size, length, cursor
+                    )
+                    for share in tile.differentiate(length, cells, gradients):
+                        total.store(total.load(tile.lanes) + share)
+                        total += tile.lanes
+            gradients[:] = self._rotated(gradients)
+
+
+@attrs.frozen(cache_hash=True)
+class _Task(Routine):
+    locate: Locate
+    tiles: tuple[_AcrossChannels, ...]
+    clear: Clear
+
+    may_overlap: ClassVar[bool] = False
+
+    def _visit(
+        self, k: Function, tables: Pointer, scratch: Pointer, box: Box, vectors: Box,
+        x: Pointer, weights: Pointer, y: Pointer, after_tile: Callable[[], None] = lambda: None,
+    ) -> None:  # fmt: skip
+        """Run the tiles that cover a box."""
+        p = k.read(Parameters, tables[PARAMETERS].pointer())
+        axes = [k.read(Span, tables[X].pointer(), axis) for axis in range(self.locate.rank)]
+        steps, x_step = [axis.y_step for axis in axes], k.int(axes[-1].x_step * axes[-1].stride)
+        pointers = scratch.at_byte(p.pointers_at)
+        (first,), (count,) = vectors
+        with k.loops(box.counts[:-1]) as index:
+            row = [origin + i for origin, i in zip(box.origins, index, strict=False)]
+            start, stop = box.origins[-1], box.origins[-1] + box.counts[-1]
+            for routine in self.tiles:
+                height = routine.tile.height
+                end = stop - (stop - start) % height
+                if self.may_overlap and routine is self.tiles[0]:
+                    # Computing a few pixels twice beats two or more short tiles.
+                    end = ((end > start) & (stop - end > height // 4)).select(stop, end)
+                with k.loop(end, start=start, step=height) as next_column:
+                    column = next_column.min(stop - height)
+                    k.call(self.locate, tables, scratch, x, k.table([*row, column]), height)
+                    pixel = y.of(routine.storage) + dot([*row, column], steps)
+                    k.call(
+                        routine,
+                        tables[PARAMETERS],
+                        pointers,
+                        first,
+                        count,
+                        weights,
+                        pixel,
+                        x_step,
+                        steps[-1],
+                    )
+                    after_tile()
+                start = end
+
+    def _start(
+        self, k: Function, tables: Pointer, scratch: Pointer
+    ) -> tuple[Parameters[Int], np.dtype]:
+        p, dtype = k.read(Parameters, tables[PARAMETERS].pointer()), self.tiles[0].tile.dtype
+        self.clear.call(k, scratch.at_byte(p.zeros_at, dtype), p.channels)
+        return p, dtype
+
+
+@attrs.frozen(cache_hash=True)
+class DepthwiseTask(_Task):
+    may_overlap = True
+
+    def emit(
+        self, k: Function, tables: Pointer, task: Int, scratch: Pointer,
+        x: Pointer, packed: Pointer, y: Pointer,
+    ) -> None:  # fmt: skip
+        (p, dtype), rank = self._start(k, tables, scratch), self.locate.rank
+        box, vectors = Box.locate(tables[BOXES], rank + 1, task).split(rank)
+        weights = packed.of(dtype) + vectors.origins[0] * p.vector_size
+        self._visit(k, tables, scratch, box, vectors, x, weights, y)
+
+
+@attrs.frozen(cache_hash=True)
+class GradientTask(_Task):
+    clear_part: Clear
+
+    def emit(
+        self, k: Function, tables: Pointer, task: Int, scratch: Pointer,
+        x: Pointer, dy: Pointer, parts: Pointer,
+    ) -> None:  # fmt: skip
+        (p, dtype), lanes = self._start(k, tables, scratch), self.tiles[0].tile.lanes
+        share = partials.Share(k, tables[BOXES], task, channel_axes=1)
+        (first,), (vectors,) = share.channels
+        size = vectors * p.vector_size
+        part = share.part_of(parts.of(DOUBLE)) + first * p.vector_size
+        totals, pending = scratch.at_byte(p.totals_at, dtype), k.table([0])
+        self.clear_part.call(k, part, size)
+        self.clear.call(k, totals, size)
+
+        def drain() -> None:
+            with k.loop(size, step=lanes) as at:
+                (part + at).store(
+                    (part + at).load(lanes) + (totals + at).load(lanes).astype(DOUBLE)
+                )
+                (totals + at).store(k.zeros(lanes, dtype))
+            pending[0] = 0
+
+        def count_tile() -> None:
+            pending[0] += 1
+            with k.when(pending[0] >= sliding.TILES_PER_DRAIN):
+                drain()
+
+        with share.boxes(self.locate.rank) as (box, _):
+            self._visit(k, tables, scratch, box, share.channels, x, totals, dy, count_tile)
+        drain()

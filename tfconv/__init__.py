@@ -1,6 +1,7 @@
 """Fast convolutions and their two gradients on NumPy arrays, with TensorFlow's semantics."""
 
 from tfconv.autodiff import gradients
+from tfconv.graph.drawing import to_graphviz
 from tfconv.graph.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -248,6 +249,7 @@ __all__ = [
     "stop_gradient",
     "subtract",
     "tanh",
+    "to_graphviz",
     "transpose",
     "variable",
     "where",

@@ -9,8 +9,11 @@ from tfconv.binding import Binding, Step
 from tfconv.graph.memory import format_bytes
 from tfconv.interpreter import Interpreter
 from tfconv.lowering.bound import Convolve, View
+from tfconv.ops.expression import Expression
+from tfconv.ops.fused import Fused
 
 _HEADINGS = ("step", "op", "operands", "result", "algorithm", "FLOPs", "bytes")
+_FUNCTIONS_SHOWN = 8
 
 
 class MemoryUse(NamedTuple):
@@ -68,12 +71,20 @@ def title(step: Step) -> str:
     """The step's op, with all that is fused into it."""
     op = step.op
     if type(op) is Convolve:
-        return f"{op.kind} ({op.convolution.primitive.value})"
-    return op.kind
+        epilogue = op.convolution.epilogue
+        fused = f" + {_functions(epilogue)}" if epilogue else ""
+        return f"{op.kind} ({op.convolution.primitive.value}){fused}"
+    return f"fused: {_functions(op.expression)}" if type(op) is Fused else op.kind
 
 
 def flops(step: Step) -> int:
     return step.op.convolution.geometry.flops if type(step.op) is Convolve else 0
+
+
+def _functions(expression: Expression) -> str:
+    names = [term.function for term in expression.terms]
+    hidden = len(names) - _FUNCTIONS_SHOWN
+    return ", ".join(names[:_FUNCTIONS_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")
 
 
 def _labels(binding: Binding) -> dict[int, str]:

@@ -8,10 +8,11 @@ import tfconv as tc
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-def test_the_guide_runs(monkeypatch, session):
+@pytest.mark.parametrize("page", ["guide.md", "networks.md"])
+def test_the_examples_run(monkeypatch, session, page):
     monkeypatch.setattr("tfconv.session._default_session", lambda: session)
     monkeypatch.setattr(tc.Session.__init__, "__defaults__", ("numpy", None, "auto"))
-    outcome = doctest.testfile(str(DOCS / "guide.md"), module_relative=False)
+    outcome = doctest.testfile(str(DOCS / page), module_relative=False)
     assert outcome.attempted
     assert not outcome.failed
 

@@ -116,7 +116,7 @@ def test_fed_sizes_are_bound_by_value(session):
 
 
 def test_sizes_cannot_come_from_computed_data(session):
-    sizes = tc.cast(np.array(X.shape, float), "int32")
+    sizes = tc.variable(X.shape)
     with pytest.raises(tc.ShapeError, match="computed data"):
         session.run(tc.conv1DBackpropInput(sizes, W, Y))
 

@@ -21,12 +21,11 @@ tracing_any_size = contextvars.ContextVar("tracing_any_size", default=False)
 OPERATORS: dict[str, Callable[..., Tensor]] = {}
 
 
-def _unary(name: str) -> Callable[[Tensor], Tensor]:
-    return lambda tensor: OPERATORS[name](tensor)
+def _method(name: str) -> Callable[..., Tensor]:
+    def method(*operands: Any) -> Tensor:
+        return OPERATORS[name](*operands)
 
-
-def _binary(name: str) -> Callable[[Tensor, Any], Tensor]:
-    return lambda tensor, other: OPERATORS[name](tensor, other)
+    return method
 
 
 def _reflected(name: str) -> Callable[[Tensor, Any], Tensor]:
@@ -80,19 +79,19 @@ class Tensor:
     # Makes NumPy's operators defer to this class instead of treating a tensor as an object.
     __array_ufunc__ = None
 
-    __add__, __radd__ = _binary("add"), _reflected("add")
-    __sub__, __rsub__ = _binary("sub"), _reflected("sub")
-    __mul__, __rmul__ = _binary("mul"), _reflected("mul")
-    __truediv__, __rtruediv__ = _binary("truediv"), _reflected("truediv")
-    __floordiv__, __rfloordiv__ = _binary("floordiv"), _reflected("floordiv")
-    __mod__, __rmod__ = _binary("mod"), _reflected("mod")
-    __pow__, __rpow__ = _binary("pow"), _reflected("pow")
-    __matmul__, __rmatmul__ = _binary("matmul"), _reflected("matmul")
-    __and__, __rand__ = _binary("and"), _reflected("and")
-    __or__, __ror__ = _binary("or"), _reflected("or")
-    __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
-    __neg__, __abs__, __invert__ = _unary("neg"), _unary("abs"), _unary("invert")
-    __getitem__ = _binary("getitem")
+    __add__, __radd__ = _method("add"), _reflected("add")
+    __sub__, __rsub__ = _method("sub"), _reflected("sub")
+    __mul__, __rmul__ = _method("mul"), _reflected("mul")
+    __truediv__, __rtruediv__ = _method("truediv"), _reflected("truediv")
+    __floordiv__, __rfloordiv__ = _method("floordiv"), _reflected("floordiv")
+    __mod__, __rmod__ = _method("mod"), _reflected("mod")
+    __pow__, __rpow__ = _method("pow"), _reflected("pow")
+    __matmul__, __rmatmul__ = _method("matmul"), _reflected("matmul")
+    __and__, __rand__ = _method("and"), _reflected("and")
+    __or__, __ror__ = _method("or"), _reflected("or")
+    __lt__, __le__, __gt__, __ge__ = _method("lt"), _method("le"), _method("gt"), _method("ge")
+    __neg__, __abs__, __invert__ = _method("neg"), _method("abs"), _method("invert")
+    __getitem__ = _method("getitem")
 
     def __init__(self, node: Node, index: int) -> None:
         self.node = node
@@ -132,6 +131,12 @@ class Tensor:
                 f"{self!r} has no first axis of known extent to iterate over; index it instead"
             )
         return (self[index] for index in range(count))
+
+    def _repr_svg_(self) -> str | None:
+        """A notebook's picture of the graph. Given None, it shows the repr."""
+        from tfconv.graph.drawing import picture
+
+        return picture(self.node)
 
     def __bool__(self) -> NoReturn:
         raise self._has_no_value()

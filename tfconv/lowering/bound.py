@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 import numpy as np
 
 from tfconv.graph.op import Op
-from tfconv.graph.spec import Spec
+from tfconv.graph.spec import Spec, known
+from tfconv.ops.fused import Fused
 from tfconv.ops.geometry import Convolution
 from tfconv.ops.reference import convolve
 
 
 @attrs.frozen
 class Literal(Op):
-    """A vector of sizes that a shape rule has already worked out."""
+    """A small array, such as a shape, that a shape rule has already worked out."""
 
     spec: Spec
 
@@ -23,7 +25,7 @@ class Literal(Op):
         return (self.spec,)
 
     def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
-        return (np.array(self.spec.values, self.spec.dtype),)
+        return (np.array(self.spec.values, self.spec.dtype).reshape(known(self.spec.shape)),)
 
 
 @attrs.frozen
@@ -45,17 +47,18 @@ class Convolve(Op):
 
     convolution: Convolution
     # The op that the user wrote.
-    origin: str
+    origin: str = "conv"
 
     @property
     def kind(self) -> str:
         return self.origin
 
-    def changed(self, **changes: object) -> Convolve:
+    def changed(self, **changes: Any) -> Convolve:
         return Convolve(attrs.evolve(self.convolution, **changes), self.origin)
 
     def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
         return (Spec(self.convolution.dtype, self.convolution.result_shape),)
 
     def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
-        return (convolve(self.convolution, *operands),)
+        result, epilogue = convolve(self.convolution, *operands[:2]), self.convolution.epilogue
+        return Fused(epilogue).evaluate(result, *operands[2:]) if epilogue else (result,)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tfconv.graph.errors import ShapeError
 from tfconv.graph.op import Effect, Op
@@ -48,7 +49,7 @@ class Flow:
     def op(self, slot: int) -> Op | None:
         """What computes the slot, unless it is an argument."""
         producer = self.producers.get(slot)
-        return producer and producer.op
+        return producer.op if producer else None
 
     def source(self, slot: int) -> int:
         """The first operand of what computes the slot."""
@@ -68,8 +69,11 @@ class Flow:
             slot = self.source(slot)
         return slot if self.shape(slot) == shape else self.emit(View(shape), slot)
 
-    def sizes(self, values: Sequence[int]) -> int:
-        return self.emit(Literal(Spec(np.dtype(np.int64), (len(values),), tuple(values))))
+    def sizes(self, values: ArrayLike) -> int:
+        return self.emit(Literal(Spec.of(np.array(values, np.int64))))
+
+    def has(self, *kinds: type[Op]) -> bool:
+        return any(type(each.op) in kinds for each in self.instructions)
 
     def append(self, instruction: Instruction) -> None:
         self.instructions.append(instruction)
@@ -83,15 +87,15 @@ class Flow:
     def apply(self, rule: Rule, *kinds: type[Op]) -> None:
         """One pass of a rule over the ops of the given kinds, or else over all."""
 
-        def visit(instruction: Instruction) -> Sequence[int] | None:
+        def visit(instruction: Instruction) -> Mapping[int, int] | None:
             slot = rule(self, instruction) if not kinds or type(instruction.op) in kinds else None
-            return None if slot is None else [slot]
+            return None if slot is None else {instruction.outputs.start: slot}
 
-        if not kinds or any(type(each.op) in kinds for each in self.instructions):
+        if not kinds or self.has(*kinds):
             self.rebuild(visit)
 
-    def rebuild(self, visit: Callable[[Instruction], Sequence[int] | None]) -> None:
-        """Keeps each instruction, or takes the slots that `visit` gives in place of its outputs."""
+    def rebuild(self, visit: Callable[[Instruction], Mapping[int, int] | None]) -> None:
+        """Keeps each instruction, unless `visit` maps its outputs to slots that replace them."""
         old, self.instructions, self._emitted = self.instructions, [], {}
         renamed: dict[int, int] = {}
         for instruction in old:
@@ -103,7 +107,7 @@ class Flow:
             if slots is None:
                 self.append(current)
             else:
-                renamed.update(zip(outputs, slots, strict=True))
+                renamed.update(slots)
         self.outputs = [slot if slot is None else renamed.get(slot, slot) for slot in self.outputs]
         self.prune()
 
@@ -147,7 +151,8 @@ class Flow:
         result = self.specs[outputs.start]
         if is_known(result.values):
             return Instruction(Literal(result), (), outputs)
-        if isinstance(op, ConvolutionOp):
+        # One with another boundary has a stand-in, and is about to be pruned.
+        if isinstance(op, ConvolutionOp) and op.boundary == "constant":
             convolution = op.convolution([self.specs[slot] for slot in inputs], result)
             operands = tuple(inputs[index] for index in op.data_operands)
             return Instruction(Convolve(convolution, op.kind), operands, outputs)

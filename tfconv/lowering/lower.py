@@ -12,6 +12,9 @@ from tfconv.graph.spec import is_known
 from tfconv.graph.tensor import Node, Tensor, ordered
 from tfconv.lowering.program import Instruction, Program
 from tfconv.ops.array import ShapeOf
+from tfconv.ops.boundary import without_boundary
+from tfconv.ops.convolution import ConvolutionOp
+from tfconv.ops.pad import Pad
 from tfconv.ops.sources import Constant, Placeholder
 from tfconv.ops.state import Assign, Group, Variable
 
@@ -34,6 +37,7 @@ def lower(fetches: Sequence[Fetch], feeds: Sequence[Tensor]) -> Lowered:
     nodes = ordered(roots, cut=fed)
     _check_feeds_suffice(nodes, roots, fed)
     _check_assignments(nodes, fed)
+    nodes, stand_ins = _expand_boundaries(nodes)
     snapshots, first_slots = _merge_constants(nodes, first_slot=len(feeds))
     constants = range(len(feeds), len(feeds) + len(snapshots))
     variables = {node: node.op for node in nodes if type(node.op) is Variable}
@@ -43,7 +47,9 @@ def lower(fetches: Sequence[Fetch], feeds: Sequence[Tensor]) -> Lowered:
     step = range(variable_slots.stop, variable_slots.stop + is_random)
 
     def slot_of(tensor: Tensor) -> int:
-        return fed[tensor] if tensor in fed else first_slots[tensor.node] + tensor.index
+        if tensor in fed:
+            return fed[tensor]
+        return first_slots[stand_ins.get(tensor.node, tensor.node)] + tensor.index
 
     instructions: list[Instruction] = []
 
@@ -77,7 +83,7 @@ def lower(fetches: Sequence[Fetch], feeds: Sequence[Tensor]) -> Lowered:
         instructions=tuple(instructions),
         results=tuple(slot_of(fetch) if isinstance(fetch, Tensor) else None for fetch in fetches),
         updates=tuple(updates.items()),
-        size_arguments=_size_arguments(instructions, argument_count=constants.stop),
+        size_arguments=_size_arguments(instructions, constants),
     )
     return Lowered(program, snapshots, list(variables.values()))
 
@@ -128,6 +134,21 @@ def _check_assignments(nodes: list[Node], fed: dict[Tensor, int]) -> None:
             )
 
 
+def _expand_boundaries(nodes: list[Node]) -> tuple[list[Node], dict[Node, Node]]:
+    """Adds the ops that stand in for each convolution whose padding is not zeros.
+
+    The original stays, unread, so that its shape rule reports errors in the user's terms.
+    """
+    expanded: list[Node] = []
+    stand_ins: dict[Node, Node] = {}
+    for node in nodes:
+        expanded.append(node)
+        if isinstance(node.op, ConvolutionOp) and node.op.boundary != "constant":
+            stand_ins[node] = without_boundary(node.op, node.inputs).node
+            expanded += ordered([stand_ins[node]], cut=node.inputs)
+    return expanded, stand_ins
+
+
 def _merge_constants(nodes: list[Node], first_slot: int) -> tuple[list[Snapshot], dict[Node, int]]:
     """The distinct snapshots, and each constant node's slot."""
     snapshots: list[Snapshot] = []
@@ -149,11 +170,13 @@ def _merge_constants(nodes: list[Node], first_slot: int) -> tuple[list[Snapshot]
     return snapshots, slots
 
 
-def _size_arguments(instructions: list[Instruction], argument_count: int) -> frozenset[int]:
-    """The arguments whose values reach a shape rule."""
+def _size_arguments(instructions: list[Instruction], constants: range) -> frozenset[int]:
+    """The arguments whose values reach a shape rule or a rewrite."""
     sizes: set[int] = set()
     for op, inputs, outputs in reversed(instructions):
         sizes.update(inputs[index] for index in op.size_operands if index < len(inputs))
+        if type(op) is Pad and inputs[2] in constants:
+            sizes.add(inputs[2])
         if type(op) is not ShapeOf and not sizes.isdisjoint(outputs):
             sizes.update(inputs)
-    return frozenset(slot for slot in sizes if slot < argument_count)
+    return frozenset(slot for slot in sizes if slot < constants.stop)

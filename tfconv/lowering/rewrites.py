@@ -2,8 +2,41 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+
+from tfconv.lowering import convolutions, fusion, layout, simplify
 from tfconv.lowering.flow import Flow
+
+Rewrite = Callable[[Flow], None]
+
+OPTIONAL: tuple[Rewrite, ...] = (
+    simplify.drop_identities,
+    simplify.sums_as_reductions,
+    simplify.delay_broadcasts,
+    convolutions.matmul_as_convolution,
+    layout.channels_last,
+    simplify.simplify_transposes,
+    convolutions.fold_padding,
+    fusion.fuse_elementwise,
+    fusion.fuse_epilogues,
+)
+
+_enabled = contextvars.ContextVar("rewrites", default=OPTIONAL)
 
 
 def rewrite(flow: Flow) -> None:
-    flow.prune()
+    simplify.resolve_updates(flow)
+    for each in _enabled.get():
+        each(flow)
+
+
+@contextlib.contextmanager
+def only(*rewrites: Rewrite) -> Iterator[None]:
+    """For tests: what this thread binds inside the block gets just these optional rewrites."""
+    token = _enabled.set(rewrites)
+    try:
+        yield
+    finally:
+        _enabled.reset(token)

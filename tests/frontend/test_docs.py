@@ -19,4 +19,5 @@ def test_the_examples_run(monkeypatch, session, page):
 
 @pytest.mark.parametrize("name", [name for name in tc.__all__ if not name.endswith("_")])
 def test_the_reference_lists_every_public_name(name):
-    assert f"`{name}" in (DOCS / "reference.md").read_text(encoding="utf-8")
+    pages = [(DOCS / page).read_text(encoding="utf-8") for page in ("reference.md", "ops.md")]
+    assert any(f"`{name}" in page for page in pages)

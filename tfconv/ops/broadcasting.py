@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from tfconv.graph.arrays import accumulator_dtype, as_dtype
 from tfconv.graph.errors import ShapeError
 from tfconv.graph.op import Op
-from tfconv.graph.spec import Shape, Spec
+from tfconv.graph.spec import Shape, Spec, known
 from tfconv.graph.tensor import Node, Tensor, apply
 from tfconv.ops import array
 from tfconv.ops.array import as_tensor
@@ -57,7 +57,8 @@ class BroadcastTo(Op):
     def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
         x, sizes = operands[0], sizes_of(operands[1], "broadcast_to: shape")
         _check_expands(self.kind, x.shape, sizes)
-        return (moved([x], Spec(x.dtype, sizes), lambda cells: np.broadcast_to(cells, sizes)),)
+        result = Spec(x.dtype, sizes)
+        return (moved([x], result, lambda entries: np.broadcast_to(entries, known(sizes))),)
 
     def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
         return (np.broadcast_to(operands[0], operands[1].tolist()).copy(),)

@@ -131,7 +131,7 @@ class ConvolutionOp(Op):
             builder = f"conv{self.rank}D{mirrored}{'V2' if mirrored and self.rank == 3 else ''}"
         else:
             builder = generic
-        return op_type(**attrs.asdict(self, recurse=False) | {"builder": builder})
+        return op_type(**attrs.asdict(attrs.evolve(self, builder=builder), recurse=False))
 
     @abc.abstractmethod
     def _forward_shapes(self, operands: Sequence[Spec]) -> tuple[Shape, Shape, Shape | None]:

@@ -26,7 +26,7 @@ def computed(op: Op, operands: Sequence[Spec], result: Spec) -> Spec:
     arrays = []
     for spec in operands:
         entries = spec.entries()
-        missing = np.isin(entries, np.array([None]))
+        missing = np.reshape([entry is None for entry in entries.flat], entries.shape).astype(bool)
         arrays.append(np.where(missing, 1, entries).astype(spec.dtype))
         unknown = unknown | missing
     return result.holding(np.where(unknown, np.array(None), op.evaluate(*arrays)[0]))

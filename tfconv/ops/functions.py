@@ -74,7 +74,7 @@ _FROM_NUMPY = (
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _FROM_NUMPY},
-    "round": np.rint,
+    "round": lambda x: np.rint(x) if x.dtype.kind in "fc" else x.copy(),
     "power": _power,
     "relu": lambda x: np.maximum(x, x.dtype.type(0)),
     "sigmoid": _sigmoid,

@@ -92,7 +92,7 @@ class ScatterAdd(Op):
         rows = updates.reshape(*sizes[:axis], targets.size, *sizes[axis + 1 :])
         total = np.zeros(sizes, accumulator_dtype(updates.dtype))
         with np.errstate(all="ignore"):
-            np.add.at(total, (slice(None),) * axis + (targets,), rows.astype(total.dtype))
+            np.add.at(total.swapaxes(0, axis), targets, rows.swapaxes(0, axis).astype(total.dtype))
             return (total.astype(updates.dtype, copy=False),)
 
     def gradient(self, node: Node, index: int, *upstream: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ UNIFORM_BITS = 24
 
 def splitmix64(seed: int, counters: np.ndarray) -> np.ndarray:
     """The outputs with these uint64 numbers, from 0, of the generator that starts at `seed`."""
-    state = (counters + np.uint64(1)) * np.uint64(INCREMENT) + np.uint64(seed)
+    state: np.ndarray = (counters + np.uint64(1)) * np.uint64(INCREMENT) + np.uint64(seed)
     for shift, multiplier in ROUNDS:
         state = (state ^ (state >> np.uint64(shift))) * np.uint64(multiplier)
     return state

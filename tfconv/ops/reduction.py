@@ -56,14 +56,13 @@ class Reduce(Op):
         lowest, highest = value_range(x.dtype)
         with np.errstate(all="ignore"):
             if self.function == "sum":
-                result = np.add.reduce(
-                    x, self.axes, accumulator_dtype(x.dtype), None, self.keepdims
-                )
+                result = x.sum(self.axes, accumulator_dtype(x.dtype), keepdims=True)
             elif self.function == "max":
-                result = np.maximum.reduce(x, self.axes, keepdims=self.keepdims, initial=lowest)
+                result = x.max(self.axes, keepdims=True, initial=lowest)
             else:
-                result = np.minimum.reduce(x, self.axes, keepdims=self.keepdims, initial=highest)
-            return (np.asarray(result, x.dtype, order="C"),)
+                result = x.min(self.axes, keepdims=True, initial=highest)
+            result = np.asarray(result, x.dtype, order="C")
+        return (result if self.keepdims else result.squeeze(self.axes).copy(),)
 
     def gradient(self, node: Node, index: int, *upstream: Tensor) -> Tensor:
         x, dy = node.inputs[0], self._with_axes(upstream[0])

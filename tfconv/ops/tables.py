@@ -113,12 +113,13 @@ class BoundaryIndices(Table):
         return "boundary"
 
     def length(self, sizes: Sequence[int]) -> int:
-        if sum(sizes) < 0 or (sizes[0] == 0 and sum(sizes)):
+        total = sum(sizes)
+        if total < 0 or (total and not sizes[0]):
             raise ShapeError(
                 f"boundary: an axis of {sizes[0]} cells cannot be padded by {tuple(sizes[1:])} in "
                 f"mode {self.mode!r}, which repeats the cells that it has"
             )
-        return sum(sizes)
+        return total
 
     def entries(self, sizes: Sequence[int]) -> np.ndarray:
         extent, before, after = sizes

@@ -58,7 +58,7 @@ def test_full_rank_lists_follow_the_data_format():
         ({"padding": "EXPLICIT"}, "must be 8 ints"),
         ({"padding": "EXPLICIT", "explicit_paddings": [1] * 8}, "batch and channel"),
         ({"explicit_paddings": [0] * 8}, "needs padding='EXPLICIT'"),
-        ({"data_format": "NDHWC"}, "2-D convolution"),
+        ({"data_format": "NDHWC"}, "2-D data"),
         ({"boundary": "wrap"}, "nothing to fill"),
         ({"boundary": "mirror"}, "not one of constant"),
         ({"dilations": 3}, "spans 7 cells"),

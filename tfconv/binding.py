@@ -113,6 +113,7 @@ def _steps(flow: Flow, fixed: set[int], engine: Engine) -> tuple[list[Step], lis
     prelude: list[Step] = []
     steps: list[Step] = []
     kernels: dict[tuple[Op, tuple[Spec, ...]], Kernel] = {}
+    prepared: dict[tuple[int, Preparation], int] = {}
     for instruction in flow.instructions:
         op, inputs, outputs = instruction
         if type(op) is Convolve and op.convolution.primitive is not Primitive.FILTER_GRADIENT:
@@ -122,11 +123,13 @@ def _steps(flow: Flow, fixed: set[int], engine: Engine) -> tuple[list[Step], lis
         if kernel.preparations:
             operands, remaining = list(inputs), {}
             for position, preparation in kernel.preparations.items():
-                if inputs[position] in fixed:
-                    prelude.append(_preparing(flow.specs, inputs[position], preparation))
-                    operands[position] = prelude[-1].outputs.start
-                else:
+                if (slot := inputs[position]) not in fixed:
                     remaining[position] = preparation
+                    continue
+                if (slot, preparation) not in prepared:
+                    prelude.append(_preparing(flow.specs, slot, preparation))
+                    prepared[slot, preparation] = prelude[-1].outputs.start
+                operands[position] = prepared[slot, preparation]
             inputs, kernel = tuple(operands), attrs.evolve(kernel, preparations=remaining)
         (steps if fixed.isdisjoint(outputs) else prelude).append(Step(op, inputs, outputs, kernel))
     return prelude, steps

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import operator
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -44,6 +46,8 @@ class _Loaded(NamedTuple):
     versions: list[int]
     slots: list[Buffer]
     weights: Weights
+    # These unload it once a version is gone, or each idle runner would keep stale weights alive.
+    watchers: list[weakref.ref[Snapshot]]
 
 
 class Interpreter:
@@ -128,18 +132,26 @@ class Interpreter:
         return self._state.next_step() if self.binding.program.step else 0
 
     def _load(self, values: list[Snapshot]) -> _Loaded:
-        versions = [value.version for value in values[: len(self._unassigned_slots)]]
+        values = values[: len(self._unassigned_slots)]
+        versions = [value.version for value in values]
         loaded = self._loaded
         if loaded is None or loaded.versions != versions:
-            snapshots = self._constants | dict(zip(self._unassigned_slots, values, strict=False))
+            snapshots = self._constants | dict(zip(self._unassigned_slots, values, strict=True))
             weights = self._cache.load(self.binding, snapshots)
             slots = list(map(weights.buffers.get, range(len(self.binding.specs))))
-            loaded = self._loaded = _Loaded(versions, slots, weights)
+            unload = functools.partial(_unload, weakref.ref(self))
+            watchers = [weakref.ref(value, unload) for value in values]
+            loaded = self._loaded = _Loaded(versions, slots, weights, watchers)
         return loaded
 
     def _export(self, buffer: Buffer, output: Output) -> np.ndarray:
         array = self._engine.export_array(buffer)
         return array.copy() if output.shared else array
+
+
+def _unload(reference: weakref.ref[Interpreter], _: object) -> None:
+    if (interpreter := reference()) is not None:
+        interpreter._loaded = None
 
 
 def _call(step: Step, released: Sequence[int], offsets: Mapping[int, int]) -> Call:

@@ -145,6 +145,17 @@ def test_a_filter_is_prepared_once_for_each_version(recorded, engine, derive):
     assert all(each.constant_filter for each in engine.bound)
 
 
+def test_an_update_frees_what_idle_runners_prepared(recorded, engine):
+    w = tc.variable(W)
+    y = tc.conv1D(tc.conv1D(X, w * 2), w * 2)
+    update = recorded.compile(tc.assign_add(w, W))
+    update()
+    recorded.run(y)
+    assert len(engine.prepared) == 1
+    update()
+    assert engine.prepared[0]() is None
+
+
 def test_a_filter_that_the_run_assigns_is_not_constant(recorded, engine):
     w = tc.variable(W)
     step = recorded.compile([tc.conv1D(X, w), tc.assign_add(w, W)])

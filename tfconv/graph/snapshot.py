@@ -20,7 +20,7 @@ _versions = itertools.count()
 class Snapshot:
     """An array that never changes. Snapshots are equal when their bits are."""
 
-    __slots__ = ("_digest", "array", "prepared", "version")
+    __slots__ = ("__weakref__", "_digest", "array", "prepared", "version")
 
     def __init__(self, array: np.ndarray) -> None:
         """Takes over a C-ordered array that nothing else refers to."""

@@ -76,7 +76,7 @@ def batch_norm(
     if training:
         others = [other for other in range(tensor.ndim) if other != axis]
         return as_type(_standardised(tensor, others, epsilon, terms), tensor.dtype, name)
-    # One factor and one shift for each channel, which lowering can fold into a filter and a bias.
+    # One factor and one shift for each channel, which lowering fuses into a convolution.
     factor = _factor(terms["variance"], epsilon, terms)
     shift = terms.get("offset", 0) - terms["mean"] * factor
     return as_type(widened(tensor) * factor + shift, tensor.dtype, name)

@@ -69,9 +69,8 @@ class DirectGradient(FilterGradient):
     def lay_out(self) -> None:
         c, (*counts, _, inputs, outputs) = self.correlation, self.box
         lanes = self.product.whole.lanes
-        self.patch = Patch(
-            compact_spreads(c, counts), counts, inputs, c.compute, planar=self.planar
-        )
+        spreads = compact_spreads(c, counts)
+        self.patch = Patch(spreads, counts, inputs, c.compute, planar=self.planar)
         self.dy = Patch([Spread()] * self.rank, counts, outputs, c.compute, padded_to=lanes)
         self.packing = packing = Panels(Filter.of(c), self.product.width, 1)
 

@@ -22,9 +22,11 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
+from tfconv.engines.cpu.algorithms.toom_cook import Scheme
 from tfconv.engines.cpu.codegen import Bool, Function, Index, Int, Pointer, Routine, Vec
 from tfconv.engines.cpu.codegen.function import dot
 from tfconv.engines.cpu.codegen.values import bits_dtype
+from tfconv.engines.cpu.correlation import Span
 from tfconv.engines.cpu.routines.copy import reduce_each
 
 CHANNEL_BLOCK = 64  # rounding in the sum over channels is magnified too, so its blocks are short
@@ -34,15 +36,16 @@ _TOLERANCES = {4: 1e-4, 8: 1e-12}
 _LARGEST = np.iinfo(np.int64).max
 
 
-def tolerated_gain(dtype: np.dtype, channels: int, rank: int) -> float:
+def tolerated_gain(dtype: np.dtype, channels: int, axes: Sequence[Span | Scheme]) -> float:
     """By how much rounding may be magnified within the promised bound.
 
     The count of roundings is a quarter above the most seen on adversarial data: random signs,
     equal in every channel so that the sum's errors all point one way, under a one-tap filter.
-    With taps along one axis there are few points, and their errors line up more often.
+    Along a single axis or a stride phase a tap has few points, whose errors line up more often.
     """
     roundings = 2.3 + 0.23 * (min(channels, CHANNEL_BLOCK) + channels / CHANNEL_BLOCK)
-    roundings *= 1.6 if rank == 1 else 1
+    if sum(axis.taps > 1 for axis in axes) == 1 or any(axis.stride > 1 for axis in axes):
+        roundings *= 1.6
     return _TOLERANCES[dtype.itemsize] / (float(np.finfo(dtype).eps) / 2 * roundings)
 
 

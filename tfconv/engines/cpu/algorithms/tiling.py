@@ -101,7 +101,7 @@ def promising(correlation: Correlation) -> Iterator[Tiling]:
         # Reading a transformed filter costs as much as using it for a few tiles.
         return (count + 3) * points
 
-    most_gain = tolerated_gain(c.compute, c.inputs, sum(a.taps > 1 for a in c.axes)) / _HEADROOM
+    most_gain = tolerated_gain(c.compute, c.inputs, c.axes) / _HEADROOM
     options = sorted(_accurate(shape, c.compute, most_gain), key=arithmetic)
     yield from (tiling for tiling, _, _ in options[:_CANDIDATES])
 

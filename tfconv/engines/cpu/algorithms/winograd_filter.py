@@ -67,7 +67,7 @@ class Transformed(Panels):
         w, floors_at = self.filter, round_up(super().size, 16)
         columns = w.groups * self.panels * self.width
         verdicts_at = floors_at + round_up(columns, 16)
-        gain = tolerated_gain(w.compute, w.inputs, sum(taps > 1 for taps in w.taps))
+        gain = tolerated_gain(w.compute, w.inputs, self.tiling.schemes)
         budget = w.compute.type(gain).view(bits_dtype(w.compute))
         return Parts(
             panels=self.panels,

@@ -1,5 +1,7 @@
 """Sessions whose planner takes a named algorithm wherever it can, on a machine of our choosing."""
 
+from unittest import mock
+
 import attrs
 from hypothesis import strategies as st
 
@@ -66,12 +68,19 @@ class ForcedPlanner(Planner):
         return _SmallBlocks(exact, self.team.machine, gradient=True)
 
 
-def forced_session(algorithm, machine="host", threads=2, pick=0):
+def forced_engine(algorithm, machine="host", threads=2, pick=0):
     engine = CpuEngine(threads, machine=machines()[machine])
     engine.planner = ForcedPlanner(engine.team, False, algorithm, pick)
-    session = tc.Session("numpy")
-    session._engine = engine
-    return session
+    return engine
+
+
+def session_on(engine):
+    with mock.patch("tfconv.session.create_engine", return_value=engine):
+        return tc.Session()
+
+
+def forced_session(*arguments, **keywords):
+    return session_on(forced_engine(*arguments, **keywords))
 
 
 def promise_of(algorithm):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests import harness
-from tests.cpu.forcing import ALGORITHMS, forced_session, machines, suitable
+from tests.cpu.forcing import ALGORITHMS, forced_engine, machines, session_on, suitable
 from tests.oracle import PRIMITIVES
 from tfconv.engines.cpu import job, pool
 from tfconv.engines.cpu.codegen import Routine, compiler, store
@@ -82,11 +82,11 @@ def test_kernels_compile_for_other_processors(target, algorithm, monkeypatch):
 
     def record(team, stages, *sizes):
         pending.extend(stage.routine for stage in stages)
-        return job.Job(print, 0)
+        return job.Job(lambda *arrays: None, 0)
 
     monkeypatch.setattr(job.Team, "link", record)
-    session, layer = forced_session(algorithm), suitable(algorithm, dtype="float16")
-    engine = session._engine
+    engine, layer = forced_engine(algorithm), suitable(algorithm, dtype="float16")
+    session = session_on(engine)
     engine.planner = attrs.evolve(engine.planner, team=job.Team(FOREIGN[target], 2))
     for primitive in PRIMITIVES:
         session.explain(harness.build(layer, primitive, layer.normal_operands()))

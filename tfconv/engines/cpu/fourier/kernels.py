@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import attrs
 import numpy as np
@@ -14,7 +15,15 @@ from tfconv.engines.cpu.packing import Filter
 from tfconv.engines.cpu.work import Writer
 
 Parts = Sequence[tuple[Phase, Blocks]]
-Prepared = tuple[np.ndarray, list[forward.Filter]]
+
+
+class Prepared(NamedTuple):
+    weights: np.ndarray  # for what is computed directly
+    filters: list[forward.Filter]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(w.spectra.nbytes for w in self.filters if w.spectra is not None)
 
 
 def _what_matters(parts: Parts) -> tuple[object, ...]:
@@ -27,7 +36,9 @@ class TransformFilter:
 
     def __call__(self, weights: np.ndarray, /) -> Prepared:
         flat = weights.reshape(-1)
-        return flat, [forward.transform_filter(b, flat[p.w_offset :]) for p, b in self.parts]
+        return Prepared(
+            flat, [forward.transform_filter(b, flat[p.w_offset :]) for p, b in self.parts]
+        )
 
 
 def correlator(

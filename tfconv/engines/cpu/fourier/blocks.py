@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import collections
-import concurrent.futures
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -17,7 +15,6 @@ from tfconv.engines.cpu.blocking import Cost, choose_box
 from tfconv.engines.cpu.correlation import Correlation
 from tfconv.engines.cpu.machine import Machine
 
-T = TypeVar("T")
 # A range of the groups, then of the outputs along each axis.
 Block = tuple[range, ...]
 Cut = tuple[Any, ...]  # an ellipsis, then slices
@@ -169,21 +166,3 @@ def _cycles_per_point(points: int) -> float:
 def _view(flat: np.ndarray, *axes: tuple[int, int]) -> np.ndarray:
     shape, steps = zip(*axes, strict=True)
     return as_strided(flat, shape, [step * flat.itemsize for step in steps])
-
-
-def in_order(work: Callable[[Block], T], blocks: Iterable[Block], threads: int) -> Iterator[T]:
-    """`map` on threads that last for this call only, with few blocks in flight at a time."""
-    if threads == 1:
-        yield from map(work, blocks)
-        return
-    with concurrent.futures.ThreadPoolExecutor(threads) as team:
-        running: collections.deque[concurrent.futures.Future[T]] = collections.deque()
-        for block in blocks:
-            try:
-                running.append(team.submit(work, block))
-            except RuntimeError:  # no threads are to be had once the main one has ended
-                running.append(concurrent.futures.Future())
-                running[-1].set_result(work(block))
-            if len(running) > 2 * threads:
-                yield running.popleft().result()
-        yield from (future.result() for future in running)

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tfconv.engines.cpu.correlation import Phase
-from tfconv.engines.cpu.fourier.blocks import Block, Blocks, along, in_order, select
+from tfconv.engines.cpu.fourier.blocks import Block, Blocks, along, select
+from tfconv.engines.cpu.fourier.crew import in_order
 
 # How much fainter than its block a window may be. The transforms err by under 4e-15 of the largest.
 _RATIOS = {2: 1e8, 4: 1e8, 8: 128.0}

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from tfconv.engines.cpu.fourier.blocks import Block, Blocks, in_order, select
+from tfconv.engines.cpu.fourier.blocks import Block, Blocks, select
+from tfconv.engines.cpu.fourier.crew import in_order
 from tfconv.engines.cpu.fourier.forward import is_moderate
 
 # The transforms err by a few roundings of float64 times the product of the operands' norms. That is

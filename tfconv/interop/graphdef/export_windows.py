@@ -1,0 +1,56 @@
+"""The rewrites that exported convolutions and pools have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tfconv.graph.tensor import Tensor
+from tfconv.interop.sizes import window_pads
+from tfconv.ops.convolution import ConvolutionOp
+from tfconv.ops.options import Padding, Pads
+from tfconv.ops.pad import pad
+from tfconv.ops.padding import per_axis
+from tfconv.ops.pooling import PoolOp
+from tfconv.ops.shaping import Size, extents, transpose
+
+Windowed = ConvolutionOp | PoolOp
+
+
+def to_channels_last(x: Tensor) -> Tensor:
+    return transpose(x, [0, *range(2, x.ndim), 1])
+
+
+def to_channels_first(x: Tensor) -> Tensor:
+    return transpose(x, [0, x.ndim - 1, *range(1, x.ndim - 1)])
+
+
+def as_one_row(op: Windowed) -> dict[str, Any]:
+    """The attributes of a 1-D op, for images that are one cell high."""
+    padding: Padding | Pads = op.padding
+    if not isinstance(padding, Padding):
+        padding = ((0, 0), *padding)
+    return {"padding": padding, "strides": (1, *op.strides), "dilations": (1, *op.dilations)}
+
+
+def spatial_pads(op: Windowed, x: Tensor, taps: Sequence[Size]) -> list[tuple[Size, Size]]:
+    _, sizes, _ = op.data_format.split(extents(x))
+    paddings = per_axis(op.padding, len(sizes))
+    return list(map(window_pads, sizes, taps, op.strides, op.dilations, paddings))
+
+
+def pad_spatially(x: Tensor, pads: Sequence[tuple[Size, Size]], fill: Any = 0) -> Tensor:
+    """`x` has its channels last."""
+    return pad(x, [(0, 0), *pads, (0, 0)], constant_values=fill)
+
+
+def window_attributes(op: Windowed) -> dict[str, Any]:
+    """Those of TensorFlow's op, for a channels-last one in 2 or 3 dimensions."""
+    attributes: dict[str, Any] = {
+        "strides": (1, *op.strides, 1),
+        "data_format": "NHWC" if len(op.strides) == 2 else "NDHWC",
+    }
+    if isinstance(op.padding, Padding):
+        return attributes | {"padding": op.padding.value}
+    pads = [side for pair in ((0, 0), *op.padding, (0, 0)) for side in pair]
+    return attributes | {"padding": "EXPLICIT", "explicit_paddings": pads}

@@ -1,0 +1,62 @@
+"""Constants, casts and ops that pass a value on."""
+
+from __future__ import annotations
+
+import numpy as np
+
+import tfconv as tc
+from tfconv.graph.tensor import Tensor
+from tfconv.interop.errors import UnsupportedError
+from tfconv.interop.onnx.importers.call import Call, Converter
+from tfconv.interop.onnx.reading import dtype_of
+from tfconv.ops.array import SIZE_DTYPE, as_type, widened
+from tfconv.ops.tables import Range
+
+
+def _constant(call: Call) -> Tensor:
+    [(form, value)] = call.attributes.items()
+    if form == "value":
+        return call.context.constant(value)
+    if not form.startswith(("value_float", "value_int")):
+        raise UnsupportedError(f"tfconv has no constants of the kind {form!r}")
+    return tc.constant(np.array(value, "float32" if "float" in form else "int64"))
+
+
+def _constant_of_shape(call: Call) -> Tensor:
+    value = call.get("value")
+    cell = np.float32(0) if value is None else tc.reshape(call.context.constant(value), [])
+    return tc.broadcast_to(cell, call[0])
+
+
+def _range(call: Call) -> Tensor:
+    start, limit, delta = (widened(tc.reshape(each, [])) for each in call.tensors)
+    if start.dtype.kind == "f":
+        count = tc.ceil((limit - start) / delta)
+    else:
+        count = -((start - limit) // delta)
+    counter = as_type(Range().of(as_type(count, SIZE_DTYPE)), start.dtype)
+    return as_type(start + counter * delta, call[0].dtype)
+
+
+def _dropout(call: Call) -> list[Tensor]:
+    if call.setting("training_mode", 2) and call.setting("ratio", 1) != 0:
+        raise UnsupportedError("it is in training mode; export the model for inference")
+    return [call[0], tc.ones_like(call[0], bool)]
+
+
+def _if(call: Call) -> list[Tensor]:
+    """PyTorch writes one to squeeze an axis whose extent it does not know."""
+    taken = call.context.value(call[0], "its condition").item()
+    return call.context.branch(call.get("then_branch" if taken else "else_branch"))
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Cast": lambda call: as_type(call[0], dtype_of(call.get("to"), "its target")),
+    "CastLike": lambda call: as_type(call[0], call[1].dtype),
+    "Constant": _constant,
+    "ConstantOfShape": _constant_of_shape,
+    "Dropout": _dropout,
+    "Identity": lambda call: call[0],
+    "If": _if,
+    "Range": _range,
+}

@@ -8,6 +8,7 @@ import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeVar
 
 import attrs
@@ -16,18 +17,14 @@ from benchmarks import worker
 from benchmarks.contenders import PYTORCH, TFCONV, USE_FFT
 from benchmarks.contenders.base import Settings
 from benchmarks.disturbance import DisturbanceMeter
+from benchmarks.networks.table import Network
 from benchmarks.process import CallError, Process
 from benchmarks.workloads import Problem
 
 Value = TypeVar("Value")
 
-ROUND_SECONDS = 0.03
 # A peer this many times slower than the best one cannot win, and sits out the remaining rounds.
 OUTCLASSED = 3
-# Long calls hardly vary, so a contender that has had this long sits out too.
-ENOUGH_SECONDS = 1.0
-# One-channel work that takes seconds to hours tap by tap, and milliseconds by FFT.
-MOST_FLOPS_WITHOUT_FFT = 1e10
 PEER_MEMORY = min(8e9, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 3)
 # TensorFlow turns oneDNN on by itself only for some processors.
 PEER_ENVIRONMENT = {"TF_ENABLE_ONEDNN_OPTS": "1"}
@@ -41,7 +38,7 @@ class Timing:
 
 @attrs.frozen
 class Result:
-    problem: Problem
+    problem: Problem | Network
     timings: dict[str, Timing]
     notes: list[str]
     # Whether other programs were using the processor.
@@ -61,11 +58,17 @@ class Result:
 class Entrant:
     """A contender in its process. A peer that fails is noted; tfconv failing ends the run."""
 
+    # Its `write_data`, `list_variants` and `audition` are what differs between kinds of problem.
+    stage: ModuleType = worker
+    round_seconds = 0.03
+    # Long calls hardly vary, so a contender that has had this long sits out the remaining rounds.
+    enough_seconds = 1.0
+
     def __init__(self, name: str, settings: Settings, time_limit: float = math.inf) -> None:
         self.name, self._settings, self._time_limit = name, settings, time_limit
         self.process = Process(settings.threads, PEER_ENVIRONMENT)
 
-    def enter(self, problem: Problem, folder: Path) -> None:
+    def enter(self, problem: Problem | Network, folder: Path) -> None:
         """Tries every variant and keeps the fastest one that is right."""
         self._problem, self._folder = problem, folder
         self.notes: list[str] = []
@@ -74,8 +77,7 @@ class Entrant:
         self.estimate = math.inf
         if self.process.running:
             self.process.call(worker.keep_only, None)
-        needs_fft = problem.layer.is_plain_filtering and problem.flops > MOST_FLOPS_WITHOUT_FFT
-        if needs_fft and self.name not in USE_FFT:
+        if isinstance(problem, Problem) and problem.needs_fft and self.name not in USE_FFT:
             self.notes.append(f"{self.name}: not tried, as it would sum every tap")
             return
         survived = True
@@ -90,7 +92,7 @@ class Entrant:
             self.process.call(worker.keep_only, self.variant)
 
     def run_round(self) -> None:
-        samples = self._attempt(self.variant, worker.sample, self.variant, ROUND_SECONDS)
+        samples = self._attempt(self.variant, worker.sample, self.variant, self.round_seconds)
         if samples is None:
             self.variant, self.estimate = None, math.inf
         else:
@@ -100,13 +102,13 @@ class Entrant:
     def _start(self) -> list[str]:
         """Loads the library outside the time limit, and returns its variants."""
         arguments = (self.name, self._settings, self._problem)
-        return self._attempt("import", worker.list_variants, *arguments, limited=False) or []
+        return self._attempt("import", self.stage.list_variants, *arguments, limited=False) or []
 
     def _audition(self, variant: str) -> float:
         if not self.process.running:
             self._start()
         arguments = (self.name, self._settings, self._problem, self._folder, variant)
-        return self._attempt(variant, worker.audition, *arguments) or math.inf
+        return self._attempt(variant, self.stage.audition, *arguments) or math.inf
 
     def _attempt(
         self, step: str | None, function: Callable[..., Value], *args: Any, limited: bool = True
@@ -119,9 +121,7 @@ class Entrant:
             return self.process.call(function, *args)
         except CallError as error:
             if self.name == TFCONV:
-                where = f"{self._problem.layer.name} ({self._problem.layer})"
-                pass_ = self._problem.pass_.value
-                raise SystemExit(f"tfconv FAILED on {where}, {pass_}: {error}") from None
+                raise SystemExit(f"tfconv FAILED on {self._problem}: {error}") from None
             self.notes.append(f"{self.name} ({step}): {' '.join(str(error).split())[:100]}")
             return None
 
@@ -140,8 +140,8 @@ def _needs_round(entrant: Entrant, best_peer: float) -> bool:
         # While it is cheap: one round, lest a bad moment rule a peer out, and every round for
         # PyTorch, whose ratio is reported even where it loses.
         wanted = not entrant.samples or entrant.name == PYTORCH
-        return wanted and entrant.estimate < ROUND_SECONDS
-    return len(entrant.samples) < 2 or sum(entrant.samples) < ENOUGH_SECONDS
+        return wanted and entrant.estimate < entrant.round_seconds
+    return len(entrant.samples) < 2 or sum(entrant.samples) < entrant.enough_seconds
 
 
 @attrs.frozen
@@ -155,12 +155,12 @@ class Arena:
     # Computes that result. BLAS threads spin too, so it needs a process of its own.
     _referee: Process
 
-    def enter(self, problem: Problem, entrants: Sequence[Entrant]) -> None:
-        self._referee.call(worker.write_data, problem, self.folder)
+    def enter(self, problem: Problem | Network, entrants: Sequence[Entrant]) -> None:
+        self._referee.call(entrants[0].stage.write_data, problem, self.folder)
         for entrant in entrants:
             entrant.enter(problem, self.folder)
 
-    def race(self, problem: Problem) -> Result:
+    def race(self, problem: Problem | Network) -> Result:
         meter = DisturbanceMeter([self._referee, *(e.process for e in self.entrants)])
         self.enter(problem, self.entrants)
         alternate(self.entrants, self.rounds)

@@ -3,7 +3,7 @@
 import json
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import attrs
@@ -94,26 +94,9 @@ class RaceReport:
         )
 
     def finish(self, json_path: Path | None) -> None:
-        print()
-        self._summarise("PyTorch", [r.speedup_over(PYTORCH) for r in self._results])
-        self._summarise("the best peer", [r.speedup_over(r.best_peer) for r in self._results])
-        if any(result.disturbed for result in self._results):
-            print("- † Other programs were using the processor: do not trust this row.")
-        notes = [f"- {_label(r)}: {note}" for r in self._results for note in r.notes]
-        if notes:
-            print("\nDropped:", *notes, sep="\n")
+        print_summary(self._results)
         if json_path:
             json_path.write_text(json.dumps(self._record(), indent=1) + "\n")
-
-    def _summarise(self, rival: str, ratios: Sequence[float | None]) -> None:
-        known = {_label(r): ratio for r, ratio in zip(self._results, ratios, strict=True) if ratio}
-        if known:
-            mean = statistics.geometric_mean(known.values())
-            worst = min(known, key=known.__getitem__)
-            print(
-                f"- Against {rival}, over {len(known)} rows: geometric mean {mean:.2f}x, "
-                f"minimum {known[worst]:.2f}x ({worst})."
-            )
 
     def _record(self) -> dict[str, object]:
         return {
@@ -137,5 +120,23 @@ class RaceReport:
         }
 
 
-def _label(result: Result) -> str:
-    return f"{result.problem.layer.name} {result.problem.pass_.value}"
+def print_summary(results: Sequence[Result]) -> None:
+    print()
+    _summarise("PyTorch", {r.problem.label: r.speedup_over(PYTORCH) for r in results})
+    _summarise("the best peer", {r.problem.label: r.speedup_over(r.best_peer) for r in results})
+    if any(result.disturbed for result in results):
+        print("- † Other programs were using the processor: do not trust this row.")
+    notes = [f"- {r.problem.label}: {note}" for r in results for note in r.notes]
+    if notes:
+        print("\nDropped:", *notes, sep="\n")
+
+
+def _summarise(rival: str, ratios: Mapping[str, float | None]) -> None:
+    known = {label: ratio for label, ratio in ratios.items() if ratio}
+    if known:
+        mean = statistics.geometric_mean(known.values())
+        worst = min(known, key=known.__getitem__)
+        print(
+            f"- Against {rival}, over {len(known)} rows: geometric mean {mean:.2f}x, "
+            f"minimum {known[worst]:.2f}x ({worst})."
+        )

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -37,8 +38,8 @@ class Trial:
         return [sum(time_once(self.kernel.bind(signal[:, :n], weights)) for n in lengths)]
 
 
-# What this process has built for the current problem, by variant.
-_trials: dict[str, Trial] = {}
+# What this process has built for the current problem, by variant: each times itself.
+samplers: dict[str, Callable[[float], list[float]]] = {}
 _contender = functools.cache(contenders.load)
 
 
@@ -63,7 +64,7 @@ def audition(name: str, settings: Settings, problem: Problem, folder: Path, vari
     seconds = time_once(lambda: results.append(trial.call()))
     exact = np.load(folder / "exact.npy", mmap_mode="r")
     reference.check(trial.kernel.unload(results.pop()), np.asarray(exact), problem.layer.dtype)
-    _trials[variant] = trial
+    samplers[variant] = trial.sample
     if seconds > HOPELESS_SECONDS and name != contenders.TFCONV and problem.sweep is None:
         return seconds
     return min(trial.sample(AUDITION_SECONDS))
@@ -71,12 +72,12 @@ def audition(name: str, settings: Settings, problem: Problem, folder: Path, vari
 
 def keep_only(variant: str | None) -> None:
     """Frees the other variants, and any thread pools of theirs."""
-    for other in _trials.keys() - {variant}:
-        del _trials[other]
+    for other in samplers.keys() - {variant}:
+        del samplers[other]
 
 
 def sample(variant: str, seconds: float) -> list[float]:
-    return _trials[variant].sample(seconds)
+    return samplers[variant](seconds)
 
 
 def extra_memory(settings: Settings, problem: Problem, folder: Path) -> int:

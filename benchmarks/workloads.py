@@ -16,6 +16,8 @@ import numpy as np
 Shape = tuple[int, ...]
 Item = TypeVar("Item")
 
+MOST_FLOPS_WITHOUT_FFT = 1e10
+
 
 class Pass(enum.Enum):
     FORWARD = "forward"  # (x, w) -> y
@@ -147,6 +149,18 @@ class Problem:
     @constant_filter.default
     def _only_in_forward(self) -> bool:
         return self.pass_ is Pass.FORWARD
+
+    def __str__(self) -> str:
+        return f"{self.layer.name} ({self.layer}), {self.pass_.value}"
+
+    @property
+    def label(self) -> str:
+        return f"{self.layer.name} {self.pass_.value}"
+
+    @property
+    def needs_fft(self) -> bool:
+        """Whether it takes seconds to hours tap by tap, and milliseconds by FFT."""
+        return self.layer.is_plain_filtering and self.flops > MOST_FLOPS_WITHOUT_FFT
 
     def operands_among(self, x: Item, w: Item, y: Item) -> tuple[Item, Item]:
         return {Pass.FORWARD: (x, w), Pass.INPUT_GRADIENT: (y, w), Pass.FILTER_GRADIENT: (x, y)}[

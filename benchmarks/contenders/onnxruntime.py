@@ -21,8 +21,8 @@ from benchmarks.workloads import Pass, Problem
 class Library:
     def __init__(self, settings: Settings) -> None:
         onnxruntime.disable_telemetry_events()
-        self._options = onnxruntime.SessionOptions()
-        self._options.intra_op_num_threads = settings.threads
+        self.options = onnxruntime.SessionOptions()
+        self.options.intra_op_num_threads = settings.threads
 
     def variants(self, problem: Problem) -> dict[str, Builder]:
         if problem.pass_ is Pass.FILTER_GRADIENT or problem.layer.dtype == "float64":
@@ -34,7 +34,7 @@ class Library:
 
     def _build(self, problem: Problem, weights: np.ndarray) -> Kernel:
         model = _model(problem, weights).SerializeToString()
-        session = onnxruntime.InferenceSession(model, self._options, ["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(model, self.options, ["CPUExecutionProvider"])
         return Kernel(
             lambda first, _: (["result"], {"operand": arrange(first, channels_first=True)}),
             session.run,

@@ -27,8 +27,8 @@ ops = importlib.import_module("openvino.opset13")
 
 class Library:
     def __init__(self, settings: Settings) -> None:
-        self._core = openvino.Core()
-        self._configuration = {
+        self.core = openvino.Core()
+        self.configuration = {
             "INFERENCE_PRECISION_HINT": "f32",
             "INFERENCE_NUM_THREADS": settings.threads,
             "PERFORMANCE_HINT": "LATENCY",
@@ -44,7 +44,7 @@ class Library:
 
     def _build(self, problem: Problem, weights: np.ndarray, channels_first: bool) -> Kernel:
         model = _model(problem, weights, channels_first)
-        request = self._core.compile_model(model, "CPU", self._configuration).create_infer_request()
+        request = self.core.compile_model(model, "CPU", self.configuration).create_infer_request()
         return Kernel(
             lambda first, _: (arrange(first, channels_first),),
             functools.partial(request.infer, share_inputs=True, share_outputs=True),

@@ -1,0 +1,1 @@
+"""Whole networks, given to every library as the same ONNX model."""

@@ -43,7 +43,9 @@ def main() -> None:
     threads = options.parser(__doc__).parse_args().threads
     machine = host()
     flops = 2 * machine.lanes(SINGLE) * CHAINS * TRIPS * TASKS
-    stage = job.Stage(Multiply(), job.Table.of([0]), (array(0),), TASKS, 1e7, CHAINS * machine.vector_bytes)
+    stage = job.Stage(
+        Multiply(), job.Table.of([0]), (array(0),), TASKS, 1e7, CHAINS * machine.vector_bytes
+    )
     run, scratch_bytes = job.Team(machine, threads).link([stage], arrays=1)
     data = np.random.default_rng(0).uniform(-1, 1, 16 * (CHAINS + 2)).astype(SINGLE)
     peak = functools.partial(run, data, memory.borrow(scratch_bytes))

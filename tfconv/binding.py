@@ -114,10 +114,12 @@ def _steps(flow: Flow, fixed: set[int], engine: Engine) -> tuple[list[Step], lis
     steps: list[Step] = []
     kernels: dict[tuple[Op, tuple[Spec, ...]], Kernel] = {}
     prepared: dict[tuple[int, Preparation], int] = {}
+    filters = {each.inputs[1] for each in flow.instructions if type(each.op) is Convolve}
+    filter_bytes = sum(flow.specs[slot].nbytes for slot in filters & fixed)
     for instruction in flow.instructions:
         op, inputs, outputs = instruction
         if type(op) is Convolve and op.convolution.primitive is not Primitive.FILTER_GRADIENT:
-            op = op.changed(constant_filter=inputs[1] in fixed)
+            op = op.changed(constant_filter=inputs[1] in fixed, all_filter_bytes=filter_bytes)
         key = (op, tuple(flow.specs[slot] for slot in inputs))
         kernel = kernels.get(key) or kernels.setdefault(key, _kernel(*key, engine))
         if kernel.preparations:

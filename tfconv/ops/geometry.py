@@ -108,6 +108,8 @@ class Convolution:
     result_shape: tuple[int, ...]
     # Whether preparing the filter is paid once rather than on every run.
     constant_filter: bool = False
+    # The bytes of all the program's constant filters, which tell whether this one is still cached.
+    all_filter_bytes: int = 0
     # What is applied to the result of a forward pass or an input gradient. Its first input is that
     # result, its only result has the same shape and dtype, and its other inputs are more operands
     # of the kernel, after the usual two. `epilogue_shapes` are theirs: each is the result's, or has

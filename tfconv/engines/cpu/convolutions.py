@@ -29,29 +29,31 @@ def correlate(
 ) -> Work:  # fmt: skip
     """`setup` fills the cells of the result that no phase writes."""
     operands = epilogue.operands if epilogue else 2
-    # Where it can, each task applies the epilogue to its own box while that is still in cache.
-    boxwise = [epilogue.for_boxes(*pair) if epilogue and not setup else None for pair in plans]
-    arena, placements, stages = Arena(), [], list(setup)
-    for ((exact, y_offset, w_offset), plan), for_boxes in zip(plans, boxwise, strict=True):
-        w_at, y = w_offset * exact.dtype.itemsize, array(operands, y_offset * exact.dtype.itemsize)
+    arena, placements, main = Arena(), [], []
+    for (exact, y_offset, w_offset), plan in plans:
         packed_at = arena.take(plan.packing.size, exact.compute.itemsize) if constant_filter else 0
-        stage = plan.stage(exact, array(0), array(1, packed_at), y)
-        if all(boxwise):
-            stage = stage._replace(epilogue=for_boxes)
-        if constant_filter:
-            placements.append(_Placement(plan.packing, w_at, packed_at))
-            stages.append(stage)
+        placements.append(_Placement(plan.packing, w_offset * exact.dtype.itemsize, packed_at))
+        y = array(operands, y_offset * exact.dtype.itemsize)
+        main.append(plan.stage(exact, array(0), array(1, packed_at), y))
+
+    last = []
+    if epilogue:
+        fused = [epilogue.into(stage, *pair) for stage, pair in zip(main, plans, strict=True)]
+        if all(fused) and not setup:
+            main = list(filter(None, fused))
         else:
-            stages += _with_packing(stage, plan.packing, array(1, w_at), team, arena)
-    if epilogue and not (plans and all(boxwise)):
-        stages.append(epilogue.for_whole())
+            last.append(epilogue.for_whole())
 
     name = ", ".join(dict.fromkeys(plan.name for _, plan in plans)) or "zeros"
     if len(plans) > 1:
         name += f" in {len(plans)} phases"
-    if placements:
-        return Work(name, stages, operands, 0, {1: _packer(tuple(placements), arena.size, team)})
-    return Work(name, stages, operands, arena.size)
+    if constant_filter and plans:
+        packer = _packer(tuple(placements), arena.size, team)
+        return Work(name, [*setup, *main, *last], operands, 0, {1: packer})
+    stages = list(setup)
+    for stage, (packing, in_filter, _) in zip(main, placements, strict=True):
+        stages += _with_packing(stage, packing, array(1, in_filter), team, arena)
+    return Work(name, [*stages, *last], operands, arena.size)
 
 
 def filter_gradient(phase: Phase, plan: FilterGradient, setup: Sequence[Stage]) -> Work:

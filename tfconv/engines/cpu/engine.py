@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import attrs
 import numpy as np
 
 from tfconv.engines.cpu import convolutions, correlation
@@ -69,7 +70,9 @@ class CpuEngine(HostEngine):
             [p.correlation for p in phases], constant_filter=constant
         ):
             return self._by_fft(convolution, phases, fft, epilogue, complete=complete)
-        plans = [(p, self.planner.forward(p.correlation, constant_filter=constant)) for p in phases]
+        is_cold = constant and convolution.all_filter_bytes > self.team.machine.l3_share_bytes
+        planner = attrs.evolve(self.planner, cold_filter=True) if is_cold else self.planner
+        plans = [(p, planner.forward(p.correlation, constant_filter=constant)) for p in phases]
         result = epilogue.operands if epilogue else 2
         setup = [] if complete else [zeros(result, math.prod(shape) * dtype.itemsize)]
         work = convolutions.correlate(

@@ -24,6 +24,7 @@ class Machine:
     converts_half: bool
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
+    l3_share_bytes: int = 12 << 20  # what one program can count on keeping there
     # All the cores, not those that this process may use: results may depend on this number.
     cores: int = 1
 

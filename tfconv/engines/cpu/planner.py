@@ -31,6 +31,7 @@ class Fft(NamedTuple):
 class Planner:
     team: Team
     direct_only: bool
+    cold_filter: bool = attrs.field(default=False, kw_only=True)
 
     def forward(self, exact: Correlation, *, constant_filter: bool) -> Forward:
         best = _best_forward(self, _typical(exact), constant_filter)
@@ -71,7 +72,9 @@ class Planner:
             yield depthwise.Depthwise(c, machine)
         if not self.direct_only:
             for tiles in tiling.promising(c):
-                yield Winograd(c, machine, tiles, constant_filter=constant_filter)
+                yield Winograd(
+                    c, machine, tiles, constant_filter=constant_filter, cold_filter=self.cold_filter
+                )
 
     def gradient_candidates(self, c: Correlation) -> Iterator[FilterGradient]:
         machine = self.team.machine

@@ -54,7 +54,7 @@ def array(number: int, byte: int = 0) -> Operand:
 
 
 class Step(NamedTuple, Generic[N]):
-    """Tasks to run, each as `task(parameters, index, own scratch, *three operands)`."""
+    """Tasks to run, each as `task(parameters, index, own scratch, *three operands, ARRAYS)`."""
 
     task: N
     parameters: N
@@ -93,7 +93,14 @@ class RunTasks(Routine):
                 k.int(buffer).equals(OWN.buffer).select(own, batch.buffers.pointer()[buffer]) + byte
                 for buffer, byte in places
             ]
-            k.call(step.task, step.parameters, index, own, *operands)
+            k.call(
+                step.task,
+                step.parameters,
+                index,
+                own,
+                *operands,
+                batch.buffers.pointer()[ARRAYS.buffer],
+            )
 
         main = k.read(Step, batch.step.pointer())
         with k.when(earlier.equals(0)), k.loop(main.prologue_steps) as position:

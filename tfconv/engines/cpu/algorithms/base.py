@@ -16,6 +16,7 @@ from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.packing import Packing
 from tfconv.engines.cpu.patch import Spread
 from tfconv.engines.cpu.pool import Operand
+from tfconv.engines.cpu.routines.expression import Afterwards
 
 # A task's tables: those of its plan, and then those that depend on the exact sizes.
 PARAMETERS, BOXES, X, Y = range(4)
@@ -124,6 +125,10 @@ class Forward(Algorithm):
 
     @abc.abstractmethod
     def stage(self, exact: Correlation, x: Operand, packed: Operand, y: Operand) -> Stage: ...
+
+    def absorb(self, stage: Stage, afterwards: Afterwards) -> Stage | None:
+        """This algorithm's stage with an epilogue in its tiles, if they store straight into y."""
+        return None
 
     def boxes_of_y(self, exact: Correlation) -> Boxes | None:
         """What each task writes, unless tasks overlap. This is for boxes of groups and outputs."""

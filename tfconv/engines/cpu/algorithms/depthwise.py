@@ -38,6 +38,7 @@ from tfconv.engines.cpu.packing import Filter, Packing, Repeat, moves
 from tfconv.engines.cpu.pool import Operand
 from tfconv.engines.cpu.routines import sliding
 from tfconv.engines.cpu.routines.copy import Clear
+from tfconv.engines.cpu.routines.expression import Afterwards
 from tfconv.engines.cpu.routines.sliding import Pieces, Tile
 
 
@@ -164,6 +165,14 @@ class _Depthwise(Algorithm):
 
 
 class Depthwise(_Depthwise, Forward):
+    def absorb(self, stage: Stage, afterwards: Afterwards) -> Stage:
+        return stage._replace(routine=self._routine(afterwards))
+
+    def _routine(self, afterwards: Afterwards | None) -> DepthwiseTask:
+        c = self.correlation
+        tiles = tuple(Tiles(tile, c.dtype, c.inputs, afterwards) for tile in self.tiles)
+        return DepthwiseTask(Locate(self.rank, c.dtype), tiles, Clear(c.compute))
+
     def boxes_of_y(self, exact: Correlation) -> Boxes | None:
         channels = self.box[-1] * self.tiles[0].lanes
         if channels < self.channels and self.channels % self.tiles[0].lanes:
@@ -171,11 +180,9 @@ class Depthwise(_Depthwise, Forward):
         return self._channel_runs(exact, self.box[:-1], channels)
 
     def stage(self, exact: Correlation, x: Operand, packed: Operand, y: Operand) -> Stage:
-        c = self.correlation
         boxes, tasks = grid(self.extents_for(exact), self.box)
         tables = Table.of([self.parameters, boxes, Table.of(*exact.axes)])
-        tiles = tuple(Tiles(tile, c.dtype, c.inputs) for tile in self.tiles)
-        routine = DepthwiseTask(Locate(self.rank, c.dtype), tiles, Clear(c.compute))
+        routine = self._routine(None)
         return Stage(routine, tables, (x, packed, y), tasks, self.work, self.scratch.size)
 
 

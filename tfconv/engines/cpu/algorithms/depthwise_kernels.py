@@ -18,6 +18,7 @@ from tfconv.engines.cpu.codegen.function import Carry, dot
 from tfconv.engines.cpu.correlation import DOUBLE, Span
 from tfconv.engines.cpu.routines import sliding
 from tfconv.engines.cpu.routines.copy import Clear
+from tfconv.engines.cpu.routines.expression import Afterwards
 from tfconv.engines.cpu.routines.sliding import Tile
 
 # A tile's list begins with the number of its pieces of each kind, and the place of the last piece.
@@ -106,7 +107,7 @@ class _AcrossChannels(Routine, abc.ABC):
 
     def emit(
         self, k: Function, parameters: Pointer, pieces: Pointer, first: Int, count: Int,
-        weights: Pointer, y: Pointer, x_step: Int, y_step: Int,
+        weights: Pointer, y: Pointer, x_step: Int, y_step: Int, arrays: Pointer,
     ) -> None:  # fmt: skip
         p, height, lanes = k.read(Parameters, parameters), self.tile.height, self.tile.lanes
         newest = pieces + pieces[_LAST_PIECE]
@@ -120,12 +121,12 @@ class _AcrossChannels(Routine, abc.ABC):
                 (slot + y_step * PREFETCH_PIXELS).prefetch()
                 self._cell(newest, cell, channel + x_step * PREFETCH_PIXELS).prefetch()
             passes = weights.of(self.tile.dtype) + vector * p.vector_size
-            self._vector(k, pieces, channel, passes, p.pass_size, slots)
+            self._vector(k, pieces, channel, passes, p.pass_size, slots, arrays)
 
     @abc.abstractmethod
     def _vector(
         self, k: Function, pieces: Pointer, channel: Int, weights: Pointer, pass_size: Int,
-        slots: list[Pointer],
+        slots: list[Pointer], arrays: Pointer,
     ) -> None: ...  # fmt: skip
 
     def _cell(self, piece: Pointer, cell: int, channel: Int) -> Pointer:
@@ -146,9 +147,11 @@ class _AcrossChannels(Routine, abc.ABC):
 
 @attrs.frozen(cache_hash=True)
 class Tiles(_AcrossChannels):
+    afterwards: Afterwards | None
+
     def _vector(
         self, k: Function, pieces: Pointer, channel: Int, weights: Pointer, pass_size: Int,
-        slots: list[Pointer],
+        slots: list[Pointer], arrays: Pointer,
     ) -> None:  # fmt: skip
         tile, sums = self.tile, self.tile.zeros(k, self.tile.totals)
         with k.loop(self.group_width, carry=sums) as turn:
@@ -161,6 +164,11 @@ class Tiles(_AcrossChannels):
 
             tile.accumulate(k, sums, pieces, [pieces + LIST_HEAD], read_piece)
             sums[:] = self._rotated(sums)
+        if self.afterwards:
+            sums = [
+                self.afterwards.apply(arrays, *pair, channel)
+                for pair in zip(sums, slots, strict=True)
+            ]
         for slot, total in zip(slots, sums, strict=True):
             slot.store(total.canonical())
 
@@ -171,7 +179,7 @@ class GradientTiles(_AcrossChannels):
 
     def _vector(
         self, k: Function, pieces: Pointer, channel: Int, weights: Pointer, pass_size: Int,
-        slots: list[Pointer],
+        slots: list[Pointer], arrays: Pointer,
     ) -> None:  # fmt: skip
         tile, gradients = self.tile, [slot.load(self.tile.lanes) for slot in slots]
         with k.loop(self.group_width, carry=gradients) as turn:
@@ -197,7 +205,8 @@ class _Task(Routine):
 
     def _visit(
         self, k: Function, tables: Pointer, scratch: Pointer, box: Box, vectors: Box,
-        x: Pointer, weights: Pointer, y: Pointer, after_tile: Callable[[], None] = lambda: None,
+        x: Pointer, weights: Pointer, y: Pointer, arrays: Index = 0,
+        after_tile: Callable[[], None] = lambda: None,
     ) -> None:  # fmt: skip
         """Run the tiles that cover a box."""
         p = k.read(Parameters, tables[PARAMETERS].pointer())
@@ -218,17 +227,8 @@ class _Task(Routine):
                     column = next_column.min(stop - height)
                     k.call(self.locate, tables, scratch, x, k.table([*row, column]), height)
                     pixel = y.of(routine.storage) + dot([*row, column], steps)
-                    k.call(
-                        routine,
-                        tables[PARAMETERS],
-                        pointers,
-                        first,
-                        count,
-                        weights,
-                        pixel,
-                        x_step,
-                        steps[-1],
-                    )
+                    across = tables[PARAMETERS], pointers, first, count, weights
+                    k.call(routine, *across, pixel, x_step, steps[-1], arrays)
                     after_tile()
                 start = end
 
@@ -246,12 +246,12 @@ class DepthwiseTask(_Task):
 
     def emit(
         self, k: Function, tables: Pointer, task: Int, scratch: Pointer,
-        x: Pointer, packed: Pointer, y: Pointer,
+        x: Pointer, packed: Pointer, y: Pointer, arrays: Int,
     ) -> None:  # fmt: skip
         (p, dtype), rank = self._start(k, tables, scratch), self.locate.rank
         box, vectors = Box.locate(tables[BOXES], rank + 1, task).split(rank)
         weights = packed.of(dtype) + vectors.origins[0] * p.vector_size
-        self._visit(k, tables, scratch, box, vectors, x, weights, y)
+        self._visit(k, tables, scratch, box, vectors, x, weights, y, arrays)
 
 
 @attrs.frozen(cache_hash=True)
@@ -285,5 +285,7 @@ class GradientTask(_Task):
                 drain()
 
         with share.boxes(self.locate.rank) as (box, _):
-            self._visit(k, tables, scratch, box, share.channels, x, totals, dy, count_tile)
+            self._visit(
+                k, tables, scratch, box, share.channels, x, totals, dy, after_tile=count_tile
+            )
         drain()

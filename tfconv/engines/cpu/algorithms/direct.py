@@ -20,6 +20,7 @@ from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.packing import Filter, Panels
 from tfconv.engines.cpu.patch import Layout, Patch, Spread, Transfer
 from tfconv.engines.cpu.pool import Operand
+from tfconv.engines.cpu.routines.expression import Afterwards
 from tfconv.engines.cpu.routines.product import (
     Factors,
     Product,
@@ -122,6 +123,12 @@ class Direct(Forward):
             self.rank, c.dtype, None if self.reads_x else Transfer.gather(c), self.product, scatter
         )
 
+    def absorb(self, stage: Stage, afterwards: Afterwards) -> Stage | None:
+        if not self.in_place:
+            return None
+        product = self.product.followed_by(afterwards)
+        return stage._replace(routine=attrs.evolve(self.routine, product=product))
+
     def stage(self, exact: Correlation, x: Operand, packed: Operand, y: Operand) -> Stage:
         # Neighbouring tasks go to one thread, which so keeps to its own part of the filter.
         boxes, tasks = grid(self.extents_for(exact), self.box, slowest=-1)
@@ -141,7 +148,7 @@ class _DirectTask(Routine):
 
     def emit(
         self, k: Function, tables: Pointer, task: Int, scratch: Pointer,
-        x: Pointer, packed: Pointer, y: Pointer,
+        x: Pointer, packed: Pointer, y: Pointer, arrays: Int,
     ) -> None:  # fmt: skip
         rank, panel, x = self.rank, self.product.whole, x.of(self.storage)
         p = k.read(_Parameters, tables[PARAMETERS].pointer())
@@ -175,7 +182,7 @@ class _DirectTask(Routine):
             factors = Factors(
                 patch, rows, volume(box.counts), p.terms.pointer(), p.term_count,
                 weights, self.product.width, results, accumulate=0, block=p.block,
-                streams=streams[0],
+                streams=streams[0], arrays=arrays, channel=channel,
             )  # fmt: skip
             self.product.call(k, factors, outputs, p.panel_size)
             if self.scatter:

@@ -50,7 +50,13 @@ class Winograd(Tiled, Forward):
     spill = 0.006
 
     def __init__(
-        self, correlation: Correlation, machine: Machine, tiling: Tiling, *, constant_filter: bool
+        self,
+        correlation: Correlation,
+        machine: Machine,
+        tiling: Tiling,
+        *,
+        constant_filter: bool,
+        cold_filter: bool,
     ) -> None:
         super().__init__(correlation, machine, tiling)
         c = correlation
@@ -58,8 +64,8 @@ class Winograd(Tiled, Forward):
         self.granules = (*self.tile_spans, 1, self.product.width)
         self._constant_filter = constant_filter
         self._filter_bytes = tiling.points * c.groups * c.inputs * c.outputs * self.itemsize
-        self._far = self._filter_bytes > 12 << 20
-        self._bytes_per_cycle = 4 if self._far else 12
+        self._far = cold_filter or self._filter_bytes > machine.l3_share_bytes
+        self._bytes_per_cycle = 2.5 if self._far else 12
 
     @property
     def cycles(self) -> float:

@@ -1,4 +1,4 @@
-"""Applying a convolution's epilogue to its result, in place."""
+"""Applying a convolution's epilogue: in its tiles, to each task's box, or to the whole result."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from tfconv.engines.cpu.job import Stage
 from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.operations import elementwise, strided
 from tfconv.engines.cpu.operations.strided import View
+from tfconv.engines.cpu.routines.expression import Afterwards, operations
 from tfconv.ops.geometry import Convolution
+
+_MOST_IN_TILE = 8  # operations: a tile repeats them for each of its registers
 
 
 class Epilogue:
@@ -30,13 +33,26 @@ class Epilogue:
         views = [View.broadcast(*array, len(self._shape)) for array in self._arrays]
         return elementwise.stage(self._expression, self._shape, views, self._machine)
 
-    def for_boxes(self, phase: Phase, plan: Forward) -> Stage | None:
+    def into(self, stage: Stage, phase: Phase, plan: Forward) -> Stage | None:
+        """The plan's stage, applying the epilogue in its tiles or else to each box in turn."""
+        c = phase.correlation
+        if c.groups * c.outputs != self._channels:  # phases have been merged into more channels
+            return None
+        if c.y_channel_step == 1 and operations(self._expression) <= _MOST_IN_TILE:
+            kinds = tuple(
+                "full" if shape == self._shape else "channel" if math.prod(shape) > 1 else "scalar"
+                for _, shape, _ in self._arrays[1:-1]
+            )
+            if absorbed := plan.absorb(stage, Afterwards(self._expression, kinds)):
+                return absorbed
+        boxwise = self._for_boxes(phase, plan)
+        return boxwise and stage._replace(epilogue=boxwise)
+
+    def _for_boxes(self, phase: Phase, plan: Forward) -> Stage | None:
         """A stage whose every task has the same box as the plan's, if vectors fit that box."""
         c, boxes = phase.correlation, plan.boxes_of_y(phase.correlation)
         along_channels = c.y_channel_step == 1 and self._channels > 1
-        if not boxes or c.groups * c.outputs != self._channels:
-            return None
-        if not along_channels and c.axes[-1].y_step != 1:
+        if not boxes or not (along_channels or c.axes[-1].y_step == 1):
             return None
         by_channel = [boxes.extents[-1], 1]
         views = []

@@ -16,8 +16,9 @@ from tfconv.engines.cpu.codegen.function import Carry, dot
 from tfconv.engines.cpu.correlation import Correlation, Span
 from tfconv.engines.cpu.job import Stage, Table
 from tfconv.engines.cpu.machine import Machine
-from tfconv.engines.cpu.operations import functions, moves, strided
+from tfconv.engines.cpu.operations import moves, strided
 from tfconv.engines.cpu.pool import array
+from tfconv.engines.cpu.routines import functions
 from tfconv.engines.cpu.work import Work
 from tfconv.ops.geometry import Geometry
 

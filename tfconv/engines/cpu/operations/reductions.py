@@ -14,8 +14,8 @@ from tfconv.engines.cpu.boxes import Box, grid, round_up
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine, Vec
 from tfconv.engines.cpu.correlation import DOUBLE
 from tfconv.engines.cpu.job import Arena, Stage, Table
-from tfconv.engines.cpu.operations import functions
 from tfconv.engines.cpu.pool import WORKSPACE, Operand, array
+from tfconv.engines.cpu.routines import functions
 from tfconv.engines.cpu.work import Work
 
 _COMBINE = {"sum": Vec.__add__, "max": functions.maximum, "min": functions.minimum}

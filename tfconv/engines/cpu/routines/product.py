@@ -18,6 +18,7 @@ import numpy as np
 from tfconv.engines.cpu.codegen import Function, Index, Int, Pointer, Routine, Vec
 from tfconv.engines.cpu.codegen.function import Carry
 from tfconv.engines.cpu.machine import CACHE_LINE, Machine
+from tfconv.engines.cpu.routines.expression import Afterwards
 
 _MOST_ROWS = 10  # each takes one of x86's 15 general registers
 _UNROLL = 4
@@ -38,6 +39,9 @@ class Factors(NamedTuple):
     block: Index  # how many terms are summed in registers before they are added to c
     streams: Index = 0  # from `prefetch_streams`; by default the next block of b is prefetched
     finite: Index = 0  # 1 promises that no NaN can arise
+    # For a panel with an epilogue: the job's arrays, and the channel of the first column.
+    arrays: Index = 0
+    channel: Index = 0
 
 
 def prefetch_streams(k: Function, *regions: tuple[Pointer, Index]) -> Int:
@@ -61,6 +65,7 @@ class Panel(Routine):
     columns: int
     height: int
     dots: bool = False
+    afterwards: Afterwards | None = None
 
     @property
     def vectors(self) -> int:
@@ -80,7 +85,7 @@ class Panel(Routine):
     def emit(
         self, k: Function, a: Pointer, rows: Pointer, row_count: Int, terms: Pointer,
         term_count: Int, b: Pointer, b_step: Int, c: Pointer, accumulate: Int, block: Int,
-        streams: Int, finite: Int,
+        streams: Int, finite: Int, arrays: Int, channel: Int,
     ) -> None:  # fmt: skip
         a, b, c = a.of(self.dtype), b.of(self.dtype), c.of(self.totals)
         # Short tiles take the rows that tall ones leave, and a tall one's too if that fits.
@@ -96,27 +101,32 @@ class Panel(Routine):
             count = (term_count - first).min(block)
             part = Factors(
                 a, rows, row_count, terms + first, count, b + first * b_step, b_step, c,
-                accumulate + first, block, finite=finite,
+                accumulate + first, block, finite=finite, channel=channel,
+                arrays=(first + count).equals(term_count).to_int() * arrays,  # for the last block
             )  # fmt: skip
             own[0], own[1] = ((part.b + count * b_step * blocks).address() for blocks in (1, 2))
             own[2] = own[3] = own[1]
             with k.loop(tall_rows, step=self.height) as row:
                 stream = [ahead[0]]
-                self._tile(k, part, row, self.height, stream)
+                self._tile(k, part, row, self.height, stream, arrays.pointer())
                 ahead[0] = stream[0]
                 with k.when(stream[0] >= ahead[1]):  # at the very end, it treads water
                     ahead[0], ahead[1], ahead[2] = ahead[2], ahead[3], ahead[3]
             with k.loop(row_count, start=tall_rows, step=short) as row:
-                self._tile(k, part, row, short, [])
+                self._tile(k, part, row, short, [], arrays.pointer())
 
-    def _tile(self, k: Function, part: Factors, row: Int, height: int, stream: list[Int]) -> None:
+    def _tile(
+        self, k: Function, part: Factors, row: Int, height: int, stream: list[Int], arrays: Pointer
+    ) -> None:
         """One tile of rows. A tile that overhangs repeats the last row."""
         lanes, vectors, size = self.lanes, self.vectors, height * self.vectors
         entries = [part.rows + 2 * (row + i).min(part.row_count - 1) for i in range(height)]
         sources = [part.a + entry[0] for entry in entries]
         for entry in entries:
             for column in range(0, self.columns, CACHE_LINE // self.totals.itemsize):
-                (part.c + entry[1] + column).prefetch()
+                (target := part.c + entry[1] + column).prefetch()
+                if self.afterwards:
+                    self.afterwards.prefetch(arrays, target)
         state: Carry = [*[k.zeros(lanes, self.dtype)] * size, part.b, part.terms, *stream]
 
         def multiply(unroll: int) -> None:
@@ -160,6 +170,18 @@ class Panel(Routine):
         # Every load comes before any store, so that a repeated row is added once.
         with k.when(k.int(part.accumulate) > 0, carry=sums):
             sums[:] = [s + target.load(s.lanes) for s, target in zip(sums, targets, strict=True)]
+        if self.afterwards:
+            arrays, channels = (
+                k.int(part.arrays),
+                [part.channel + start for start in starts] * len(entries),
+            )
+            with k.when(arrays > 0, carry=sums):
+                sums[:] = map(
+                    functools.partial(self.afterwards.apply, arrays.pointer()),
+                    sums,
+                    targets,
+                    channels,
+                )
         with k.when(k.int(part.finite).equals(0), carry=sums):
             sums[:] = [total.canonical() for total in sums]
         for total, target in zip(sums, targets, strict=True):
@@ -192,6 +214,13 @@ class Product(Routine):
     def width(self) -> int:
         """The cells in a row of a whole panel of b."""
         return self.whole.vectors * self.whole.lanes
+
+    def followed_by(self, afterwards: Afterwards) -> Product:
+        whole, rest = (
+            p and attrs.evolve(p, afterwards=afterwards) for p in (self.whole, self.rest)
+        )
+        assert whole
+        return Product(whole, rest)
 
     def cycles(self, rows: int, terms: int, columns: int, block: int) -> float:
         panels, leftover = divmod(columns, self.whole.columns)
@@ -228,7 +257,8 @@ class Product(Routine):
             def panel(routine: Panel, index: Int) -> None:
                 b = first.b.pointer(dtype) + (turn * again.b_step + index * b_step)
                 c = first.c.pointer(routine.totals) + (turn * again.c_step + index * c_step)
-                k.call(routine, *first._replace(a=a, b=b, c=c))
+                channel = first.channel + index * self.whole.columns
+                k.call(routine, *first._replace(a=a, b=b, c=c, channel=channel))
 
             with k.loop(panels) as index:
                 panel(self.whole, index)

@@ -156,7 +156,10 @@ class TestGuard:
         spoiled[-1, -1] = clean[-1, -1]
         np.testing.assert_allclose(spoiled, clean, atol=1e-5 * np.abs(clean).max())
 
-    @pytest.mark.parametrize(("x_scale", "w_scale"), [(1e36, 1e-3), (1e-3, 1e36), (1e-36, 1e30)])
+    @pytest.mark.parametrize(
+        ("x_scale", "w_scale"),
+        [(1e36, 1e-3), (1e-3, 1e36), (1e-36, 1e30), (1e15, 1e-32), (1e-12, 1e-25), (1e15, 1e-38)],
+    )
     def test_the_ends_of_the_range(self, algorithm, x_scale, w_scale):
         layer = suitable(algorithm)
         x, w, _ = operands = layer.normal_operands()
@@ -170,6 +173,19 @@ class TestGuard:
         operands.w[1, 1, 0, 2] = np.nan
         y = harness.compute(forced_session(algorithm), layer, "forward", operands)
         assert (np.isnan(y) == (np.arange(5) == 2)).all()
+
+
+@pytest.mark.parametrize("scale", [2.0**-50, 2.0**-90])
+def test_a_dead_channel_leaves_the_others_on_the_fast_path(scale):
+    """Weight decay leaves such channels in trained filters. Equal bits show an equal path."""
+    layer, session = suitable("Winograd"), forced_session("Winograd")
+    operands = layer.normal_operands()
+    expected = harness.compute(session, layer, "forward", operands)
+    direct = harness.compute(forced_session("direct"), layer, "forward", operands)
+    assert not np.array_equal(expected, direct)
+    operands.w[..., 3] *= scale
+    expected[..., 3] *= scale
+    np.testing.assert_array_equal(harness.compute(session, layer, "forward", operands), expected)
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])

@@ -54,14 +54,19 @@ def ratio_bits(ratio: float, dtype: np.dtype) -> int:
     return int(math.log2(ratio)) << int(np.finfo(dtype).nmant)
 
 
+def power_of_two(share: float, dtype: np.dtype) -> int:
+    """The magnitude whose exponent is a signed share of the largest."""
+    info = np.finfo(dtype)
+    return (info.maxexp - 1 + int(share * info.maxexp)) << int(info.nmant)
+
+
 def is_moderate(magnitude: Int, dtype: np.dtype, share: float) -> Bool:
     """Whether it is zero, or its exponent is in the middle `share` of the range.
 
     Factors whose shares add up to under 0.8 neither overflow nor lose bits in a transform.
     """
-    info = np.finfo(dtype)
-    one, room = (info.maxexp - 1) << info.nmant, int(share * info.maxexp) << info.nmant
-    return magnitude.equals(0) | ((magnitude > one - room) & (magnitude < one + room))
+    least, most = power_of_two(-share, dtype), power_of_two(share, dtype)
+    return magnitude.equals(0) | ((magnitude > least) & (magnitude < most))
 
 
 class Extremes(NamedTuple):

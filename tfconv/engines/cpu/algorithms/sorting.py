@@ -118,25 +118,24 @@ class Sorter(Routine, abc.ABC):
 
     def call(
         self, k: Function, tiles: Tiles, x_layout: Layout, box: Box, y_steps: Sequence[Index],
-        inputs: Int, setting: Int,
+        inputs: Int, settings: Sequence[Int],
     ) -> tuple[Int, Int]:  # fmt: skip
         """Returns the numbers of safe tiles and of refused outputs."""
         place, refused = k.table([*box.origins, *box.counts, *y_steps]), k.local(1)
-        safe = k.call(
-            self, tiles.table, tiles.scratch, x_layout.table, place, inputs, setting, refused
-        )
+        tables = tiles.table, tiles.scratch, x_layout.table, place
+        safe = k.call(self, *tables, inputs, k.table(settings), refused)
         return safe, refused[0]
 
     @abc.abstractmethod
     def _measure(
-        self, k: Function, tiles: Tiles, maps: list[Pointer], inputs: Int, setting: Int
+        self, k: Function, tiles: Tiles, maps: list[Pointer], inputs: Int, settings: Pointer
     ) -> None:
         """Fill the two maps of magnitudes."""
 
     @abc.abstractmethod
     def _is_safe(
         self, k: Function, tiles: Tiles, maps: list[Pointer], layout: Layout, box: Box, tile: _Tile,
-        setting: Int,
+        settings: Pointer,
     ) -> Bool: ...  # fmt: skip
 
     @abc.abstractmethod
@@ -144,7 +143,7 @@ class Sorter(Routine, abc.ABC):
 
     def emit(
         self, k: Function, table: Int, scratch: Pointer, x_table: Int, place: Pointer,
-        inputs: Int, setting: Int, refused_count: Pointer,
+        inputs: Int, settings: Pointer, refused_count: Pointer,
     ) -> Int:  # fmt: skip
         rank, dtype = self.rank, self.x_magnitudes.dtype
         tiles, layout = Tiles(k, table, scratch, rank, dtype), Layout(k, x_table, rank)
@@ -154,12 +153,12 @@ class Sorter(Routine, abc.ABC):
         maps = [
             scratch.at_byte(at, bits_dtype(dtype)) for at in (room.first_map_at, room.second_map_at)
         ]
-        self._measure(k, tiles, maps, inputs, setting)
+        self._measure(k, tiles, maps, inputs, settings)
 
         safe_count = k.table([0])
         refused_count[0] = 0
         with _each_tile(k, box, tiles.axes) as tile:
-            safe = self._is_safe(k, tiles, maps, layout, box, tile, setting)
+            safe = self._is_safe(k, tiles, maps, layout, box, tile, settings)
             x_at, y_at = dot(tile.corner, x_steps), dot(tile.corner, y_steps)
             with k.when(safe):
                 slot = safe_count[0]
@@ -175,10 +174,10 @@ class Sorter(Routine, abc.ABC):
 
 @attrs.frozen(cache_hash=True)
 class ForwardSorter(Sorter):
-    """Its setting is the ratio that the filter allows."""
+    """Its settings are the ratio and the faintest magnitude that the filter allows."""
 
     def _measure(
-        self, k: Function, tiles: Tiles, maps: list[Pointer], inputs: Int, setting: Int
+        self, k: Function, tiles: Tiles, maps: list[Pointer], inputs: Int, settings: Pointer
     ) -> None:
         pixels, pitch = tiles.room.x_pixels, tiles.room.x_pitch
         k.call(self.x_magnitudes, tiles.x, pixels, pitch, inputs, *maps)
@@ -187,12 +186,13 @@ class ForwardSorter(Sorter):
 
     def _is_safe(
         self, k: Function, tiles: Tiles, maps: list[Pointer], layout: Layout, box: Box, tile: _Tile,
-        setting: Int,
+        settings: Pointer,
     ) -> Bool:  # fmt: skip
         steps = [axis.x_map_step * axis.stride for axis in tiles.axes]
         maxima, norms = (magnitudes + dot(tile.corner, steps) for magnitudes in maps)
         extremes = Extremes.over(k, maxima, norms, tile.counts, tiles.dilated(steps))
-        return extremes.are_safe(self.x_magnitudes.dtype, setting, _RANGE)
+        is_strong = extremes.highest.equals(0) | (extremes.highest > settings[1])
+        return is_strong & extremes.are_safe(self.x_magnitudes.dtype, settings[0], _RANGE)
 
     def _y_pair(self, in_patch: Index, slot: Int) -> tuple[Index, Index]:
         return slot, in_patch
@@ -210,15 +210,17 @@ class GradientSorter(Sorter):
     dy_magnitudes: PixelMagnitudes
 
     def _measure(
-        self, k: Function, tiles: Tiles, maps: list[Pointer], inputs: Int, setting: Int
+        self, k: Function, tiles: Tiles, maps: list[Pointer], inputs: Int, settings: Pointer
     ) -> None:
         room = tiles.room
         k.call(self.x_magnitudes, tiles.x, room.x_pixels, room.x_pitch, inputs, maps[0], 0)
-        k.call(self.dy_magnitudes, tiles.y, room.y_pixels, room.y_slot_pitch, setting, maps[1], 0)
+        k.call(
+            self.dy_magnitudes, tiles.y, room.y_pixels, room.y_slot_pitch, settings[0], maps[1], 0
+        )
 
     def _is_safe(
         self, k: Function, tiles: Tiles, maps: list[Pointer], layout: Layout, box: Box, tile: _Tile,
-        setting: Int,
+        settings: Pointer,
     ) -> Bool:  # fmt: skip
         xs, real = maps[0], []  # the part of the tile that is not padding
         for origin, corner, walk, axis in zip(

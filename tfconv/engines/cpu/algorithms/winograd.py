@@ -178,7 +178,7 @@ class _WinogradTask(Routine):
             verdict = Verdict.of_group(k, packed, parts, group)
             self.gather.call(k, x_layout, box, x, tiles.x, group * inputs, inputs)
             safe, refused = self.sorter.call(
-                k, tiles, x_layout, box, y_steps, inputs, verdict.ratio
+                k, tiles, x_layout, box, y_steps, inputs, [verdict.ratio, verdict.faintest]
             )
 
             patch = Place(tiles.x, along(tiles.dilated(x_layout.pitches)))

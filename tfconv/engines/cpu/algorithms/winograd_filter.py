@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple
 
 import attrs
 
-from tfconv.engines.cpu.algorithms.guard import is_moderate, tolerated_gain
+from tfconv.engines.cpu.algorithms.guard import power_of_two, tolerated_gain
 from tfconv.engines.cpu.algorithms.tiling import Tiling
 from tfconv.engines.cpu.boxes import round_up
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine, Vec
@@ -20,7 +20,9 @@ from tfconv.engines.cpu.patch import skewed
 from tfconv.engines.cpu.pool import Operand
 from tfconv.engines.cpu.routines.transform import Place, RareTransform, Transform
 
-_RANGE = 0.31  # of the exponents: 2**±40 in float32
+# As shares of the exponents. In float32 a column's weights may add up to between 2**-110 and 2**39,
+# and their products with the data to no less than 2**-100. Training leaves some columns tiny.
+_LEAST_TOTAL, _MOST_TOTAL, _LEAST_PRODUCT = -0.86, 0.31, -0.785
 _INPUTS_AT_ONCE = 8  # so that their transform is still in the level-1 cache when it is measured
 
 
@@ -42,7 +44,16 @@ class Verdict(NamedTuple):
 
     # How far a tile's largest norm may exceed its faintest window, as a difference of magnitudes.
     ratio: Int
+    # The magnitude under which a tile's products would lose bits.
+    faintest: Int
     has_floors: Int
+
+    def merged(self, other: Verdict) -> Verdict:
+        return Verdict(
+            self.ratio.min(other.ratio),
+            self.faintest.max(other.faintest),
+            self.has_floors | other.has_floors,
+        )
 
     @classmethod
     def of_group(cls, k: Function, packed: Pointer, parts: Parts[Int], group: Int) -> Verdict:
@@ -50,8 +61,7 @@ class Verdict(NamedTuple):
         verdicts = packed.of(bits_dtype(packed.dtype)) + parts.verdicts_at
         found = list(k.read(cls, verdicts, group * parts.panels))
         with k.loop(parts.panels, carry=found) as panel:
-            ratio, has_floors = k.read(cls, verdicts, group * parts.panels + panel)
-            found[:] = found[0].min(ratio), found[1] | has_floors
+            found[:] = cls(*found).merged(k.read(cls, verdicts, group * parts.panels + panel))
         return cls(*found)
 
 
@@ -76,7 +86,8 @@ class Transformed(Panels):
             budget=int(budget),
             floors_at=floors_at,
             verdicts_at=verdicts_at,
-            transformed_at=verdicts_at + round_up(2 * w.groups * self.panels, 16),
+            transformed_at=verdicts_at
+            + round_up(len(Verdict._fields) * w.groups * self.panels, 16),
             point_step=skewed(round_up(columns * w.inputs, 16), w.compute),
         )
 
@@ -120,23 +131,32 @@ class _TransformPanel(Routine):
         floors = packed + (parts.floors_at + panel * width)
         floors.store((lowest < 0).select(no_floor, k.zeros(width, dtype)))
 
-        gain = self._transform(k, parts, weights, packed + parts.transformed_at, panel)
+        # Weights are measured as shares of their total, so that tiny ones still have squares.
+        scale = k.vector([1] * width, dtype) / total
+        gain = self._transform(k, parts, weights, scale, packed + parts.transformed_at, panel)
         ratios, totals = k.local(width, dtype), k.local(width, bits)
-        ratios.store(parts.budget.splat(width, bits).view(dtype) * total / gain)
+        ratios.store(parts.budget.splat(width, bits).view(dtype) / gain)
         totals.store(total.magnitude())
-        one = int(dtype.type(1).view(bits))
-        verdict = [k.int(one), k.int(0)]
+        one, least, most, least_product = (
+            power_of_two(share, dtype) for share in (0, _LEAST_TOTAL, _MOST_TOTAL, _LEAST_PRODUCT)
+        )
+        verdict = [k.int(one), k.int(0), k.int(0)]
         with k.loop(width, carry=verdict) as column, k.when(totals[column] > 0, carry=verdict):
-            moderate = is_moderate(totals[column], dtype, _RANGE)
-            ratio = moderate.select(ratios.of(bits)[column] - one, k.int(-one))
-            has_floor = floors.of(bits)[column].equals(0).to_int()
-            verdict[:] = verdict[0].min(ratio), verdict[1] | has_floor
+            size = totals[column]
+            in_range = (size > least) & (size < most)
+            of_column = Verdict(
+                ratio=in_range.select(ratios.of(bits)[column] - one, k.int(-one)),
+                faintest=k.int(least_product + one) - size,
+                has_floors=floors.of(bits)[column].equals(0).to_int(),
+            )
+            verdict[:] = Verdict(*verdict).merged(of_column)
         for field, value in enumerate(verdict):
-            packed.of(bits)[parts.verdicts_at + 2 * panel + field] = value
+            packed.of(bits)[parts.verdicts_at + len(verdict) * panel + field] = value
 
     def _transform(
-        self, k: Function, parts: Parts[Int], weights: Pointer, transformed: Pointer, panel: Int
-    ) -> Vec:
+        self, k: Function, parts: Parts[Int], weights: Pointer, scale: Vec, transformed: Pointer,
+        panel: Int,
+    ) -> Vec:  # fmt: skip
         """Transform a panel. Returns each column's error, in roundings of a tile's largest norm."""
         dtype, width, shape = self.transform.dtype, self.width, self.transform.target_shape
         points, tap_size, whole = math.prod(shape), parts.inputs * width, k.table([0, 0])
@@ -157,7 +177,7 @@ class _TransformPanel(Routine):
                     target.start + point * parts.point_step,
                 )
                 with k.loop(size, step=width, carry=total) as row:
-                    weight = (cells + row).load(width)
+                    weight = (cells + row).load(width) * scale
                     total[0] = weight.fma(weight, total[0])
                 (squares + point * width).store(total[0])
 

@@ -96,6 +96,15 @@ def test_large_inputs_saturate(session, function, dtype):
     np.testing.assert_allclose(session.run(tc.sigmoid(x)), [0, 0, 1, 1], atol=1e-20)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_log_softmax_keeps_a_winners_tiny_logarithm(session, dtype):
+    x = tc.constant([[0, -50, -np.inf], [7, 7, -43]], dtype)
+    y, tiny, half = tc.log_softmax(x), math.exp(-50), math.log(0.5)
+    values, slopes = session.run([y, tc.gradients(y[:, 1], x)])
+    np.testing.assert_allclose(values, [[-tiny, -50, -np.inf], [half, half, half - 50]], rtol=1e-6)
+    np.testing.assert_allclose(slopes, [[-1, 1, 0], [-0.5, 0.5, -tiny / 2]], rtol=1e-6)
+
+
 def test_nan_passes_through_comparing_functions(session):
     x = np.array([np.nan, 1])
     results = session.run([tc.relu(x), tc.relu6(x), tc.maximum(0, x), tc.minimum(x, 2)])

@@ -6,7 +6,7 @@ import math
 
 from tfconv.graph.arrays import as_axis
 from tfconv.graph.tensor import Tensor
-from tfconv.ops.arithmetic import erfc, exp, log, minimum, sigmoid
+from tfconv.ops.arithmetic import equal, erfc, exp, log1p, minimum, sigmoid
 from tfconv.ops.array import as_floating, as_type, stop_gradient, widened
 from tfconv.ops.elementwise import elementwise, where
 from tfconv.ops.reduction import reduce_max, reduce_sum
@@ -69,10 +69,14 @@ def softmax(logits: TensorLike, axis: int = -1, name: str | None = None) -> Tens
 
 
 def log_softmax(logits: TensorLike, axis: int = -1, name: str | None = None) -> Tensor:
-    """The logarithm of `softmax`, which stays finite where that underflows."""
+    """The logarithm of `softmax`, finite where that underflows and accurate where it nears 1."""
     x = as_floating(logits, "log_softmax: logits")
     shifted = _below_maximum(x, as_axis(axis, x.ndim, "log_softmax: axis"))
-    return as_type(shifted - log(reduce_sum(exp(shifted), axis, keepdims=True)), x.dtype, name)
+    # The maximum's 1 stays out of the sum, where it would swallow a winner's tiny logarithm.
+    maxima = as_type(equal(shifted, 0), shifted.dtype)
+    others = reduce_sum(exp(shifted) - maxima, axis, keepdims=True)
+    ties = reduce_sum(maxima, axis, keepdims=True) - 1
+    return as_type(shifted - log1p(others + ties), x.dtype, name)
 
 
 def _below_maximum(logits: Tensor, axis: int) -> Tensor:

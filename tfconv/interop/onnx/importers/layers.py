@@ -72,15 +72,6 @@ def _local_response_norm(call: Call) -> Tensor:
     return as_type(x / divisor ** call.get("beta"), call[0].dtype)
 
 
-def _log_softmax(logits: Tensor, axis: int) -> Tensor:
-    """ONNX wants results near 0 to be accurate, so the maximum's 1 is kept out of the sum."""
-    x = widened(logits)
-    shifted = x - tc.stop_gradient(tc.reduce_max(x, axis, keepdims=True))
-    maxima = tc.cast(tc.equal(shifted, 0), x.dtype)
-    others, ties = (tc.reduce_sum(each, axis, True) for each in (tc.exp(shifted) - maxima, maxima))
-    return as_type(shifted - tc.log1p(others + (ties - 1)), logits.dtype)
-
-
 def _along_axis(function: Callable[[Tensor, int], Tensor]) -> Converter:
     def convert(call: Call) -> Tensor:
         x, axis = call[0], call.axis()
@@ -100,7 +91,7 @@ CONVERTERS: dict[str, Converter] = {
         call[0], call[2], call[1], call.get("epsilon"), data_format=_LAYOUT
     ),
     "LayerNormalization": _layer_norm,
-    "LogSoftmax": _along_axis(_log_softmax),
+    "LogSoftmax": _along_axis(tc.log_softmax),
     "LRN": _local_response_norm,
     "MatMul": lambda call: tc.matmul(call[0], call[1]),
     "Softmax": _along_axis(tc.softmax),

@@ -11,13 +11,7 @@ from tfconv.graph.arrays import as_axes
 from tfconv.graph.tensor import Tensor
 from tfconv.interop.errors import InvalidModelError
 from tfconv.interop.onnx.importers.call import Call, Converter
-from tfconv.interop.onnx.importers.sampling import (
-    ROUNDINGS,
-    clamped,
-    real,
-    scaled_extent,
-    source_positions,
-)
+from tfconv.interop.sampling import ROUNDINGS, clamped, real, scaled_extent, source_positions
 from tfconv.interop.sizes import entries
 from tfconv.ops.array import SIZE_DTYPE, as_type, widened
 from tfconv.ops.builders import MAX_RANK

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tfconv.engines.forking import no_fork
 from tfconv.engines.numpy import NumpyEngine
 from tfconv.engines.protocol import Engine
 from tfconv.graph.arrays import as_integer
@@ -16,8 +17,9 @@ def create_engine(name: str, threads: int | None, algorithm: str) -> Engine:
     if name == "numpy":
         return NumpyEngine()
     if name == "cpu":
-        # Imported here to keep the code generator out of `import tfconv`.
-        from tfconv.engines.cpu import CpuEngine
+        with no_fork:
+            # Imported here to keep the code generator out of `import tfconv`.
+            from tfconv.engines.cpu import CpuEngine
 
         return CpuEngine(threads, algorithm)
     raise ArgumentError(f"Session: engine {name!r} is not available; use 'cpu' or 'numpy'")

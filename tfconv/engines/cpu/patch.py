@@ -8,7 +8,6 @@ borders, layouts or half precision to think about. Results leave through a patch
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 from collections.abc import Sequence
 from typing import Generic, NamedTuple
@@ -23,6 +22,7 @@ from tfconv.engines.cpu.correlation import Correlation, Span
 from tfconv.engines.cpu.job import Table
 from tfconv.engines.cpu.machine import CACHE_LINE
 from tfconv.engines.cpu.routines.copy import Clear, Copy
+from tfconv.engines.forking import cached_property
 
 _LONG_ROW = 100  # from here on, aligning a plane's rows is worth the cells that it wastes
 
@@ -119,7 +119,7 @@ class Patch:
         self.size = self.channel_pitch * channels if planar else size
         self._flags = planar, padded_to
 
-    @functools.cached_property
+    @cached_property
     def paces(self) -> list[int]:
         """Along each axis, the offset between the windows of neighbouring outputs."""
         return [s.pace * pitch for s, pitch in zip(self.spreads, self.pitches, strict=True)]

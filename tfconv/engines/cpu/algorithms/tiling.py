@@ -21,6 +21,7 @@ from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.patch import Patch, Spread
 from tfconv.engines.cpu.routines.product import product_for
 from tfconv.engines.cpu.routines.transform import Transform, linear_program
+from tfconv.engines.forking import cached_property
 
 # Trained filters and real activations make the guard's test this many times stricter than random
 # weights on flat data do. A tiling without this margin would send too many tiles the direct way.
@@ -39,11 +40,11 @@ class Tiling:
 
     schemes: tuple[Scheme, ...]
 
-    @functools.cached_property
+    @cached_property
     def points(self) -> int:
         return math.prod(scheme.products for scheme in self.schemes)
 
-    @functools.cached_property
+    @cached_property
     def cycles(self) -> dict[str, float]:
         """Of each transform, for one tile and one vector of channels."""
         return {name: self._cycles(name) for name in ("A", "B", "G", "A.T", "G.T")}

@@ -17,6 +17,8 @@ from fractions import Fraction
 import attrs
 import numpy as np
 
+from tfconv.engines.forking import cached_property
+
 Matrix = tuple[tuple[float, ...], ...]
 
 _INFINITY = None
@@ -44,7 +46,7 @@ class Scheme:
     stride: int
     longest: int
 
-    @functools.cached_property
+    @cached_property
     def _pieces(self) -> list[range]:
         pieces = []
         for phase in range(min(self.stride, self.taps)):
@@ -54,7 +56,7 @@ class Scheme:
             pieces += [taps[start:stop] for start, stop in itertools.pairwise(edges)]
         return pieces
 
-    @functools.cached_property
+    @cached_property
     def products(self) -> int:
         return sum(self.tile + len(piece) - 1 for piece in self._pieces)
 
@@ -63,7 +65,7 @@ class Scheme:
         """How many inputs a tile reads."""
         return (self.tile - 1) * self.stride + self.taps
 
-    @functools.cached_property
+    @cached_property
     def _matrices(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         a, g = np.zeros((self.tile, self.products)), np.zeros((self.products, self.taps))
         b, first = np.zeros((self.products, self.cells)), 0
@@ -82,13 +84,13 @@ class Scheme:
         matrix = {"A": a, "G": g, "B": b, "A.T": a.T, "G.T": g.T, "E": errors}[name]
         return tuple(map(tuple, matrix.tolist()))
 
-    @functools.cached_property
+    @cached_property
     def dense_gain(self) -> float:
         """How far the guard expects rounding to be magnified, for random weights."""
         squared = np.array(self.matrix("E")) @ (self._matrices[1] ** 2).sum(axis=1)
         return float(np.sqrt(squared.max())) / self.taps
 
-    @functools.cached_property
+    @cached_property
     def typical_gain(self) -> float:
         """How far rounding is magnified on normal random data, on average."""
         a, g, b = self._matrices

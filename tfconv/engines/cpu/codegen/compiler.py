@@ -7,8 +7,6 @@ import ctypes
 import functools
 import hashlib
 import itertools
-import os
-import threading
 import weakref
 from pathlib import Path
 
@@ -19,6 +17,7 @@ import llvmlite.binding as llvm
 from tfconv.engines.cpu.codegen import store
 from tfconv.engines.cpu.codegen.function import Function, Routine, callee_symbol
 from tfconv.engines.cpu.machine import Machine
+from tfconv.engines.forking import no_fork
 
 PYTHON_API = (
     "PyErr_CheckSignals",
@@ -32,14 +31,6 @@ PYTHON_API = (
     "PyThread_release_lock",
     "PyThread_start_new_thread",
 )
-
-# All use of LLVM happens under this lock, and a fork waits for it: llvmlite's own lock has no fork
-# handler, so a child would inherit it held.
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
 
 # Libraries whose Code has died. A finalizer may run at any time, so it only queues them.
 _unused: collections.deque[llvm.ResourceTracker] = collections.deque()
@@ -70,7 +61,7 @@ def compile_routine(routine: Routine, machine: Machine) -> bytes:
     """Object code for any target, whether or not this process could run it."""
     source = str(Function(routine, machine).module)
     # A private context, as numba shares the global one; verified, as bad IR aborts the process.
-    with _lock, llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+    with no_fork, llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         module.verify()
         return bytes(_target_machine(machine, optimised=routine.hot).emit_object(module))
 
@@ -91,7 +82,7 @@ def _link(object_code: bytes, callees: tuple[Code, ...]) -> Code:
         library.import_symbol(callee_symbol(position), callee.address)
     for name, address in _python_api().items():
         library.import_symbol(name, address)
-    with _lock:
+    with no_fork:
         while _unused:
             _unused.pop().close()
         tracker = library.export_symbol(Function.SYMBOL).link(_linker(), f"tfconv{next(_serial)}")

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy import fft
 from numpy.lib.stride_tricks import as_strided
 
 from tfconv.engines.cpu.blocking import Cost, choose_box
@@ -128,12 +129,10 @@ class Blocks:
 
     def spectrum(self, cells: np.ndarray) -> np.ndarray:
         *outer, last = self.axes
-        spectrum = np.fft.rfft(cells, self.shape[last], last)
+        spectrum = fft.rfft(cells, self.shape[last], last)
         for axis in outer:
             in_place = spectrum.shape[axis] == self.shape[axis]
-            spectrum = np.fft.fft(
-                spectrum, self.shape[axis], axis, out=spectrum if in_place else None
-            )
+            spectrum = fft.fft(spectrum, self.shape[axis], axis, out=spectrum if in_place else None)
         return spectrum
 
     def inverse(self, spectrum: np.ndarray, wanted: Cut) -> np.ndarray:
@@ -141,10 +140,10 @@ class Blocks:
         *outer, last = self.axes
         for axis in range(1 - len(wanted), 0):
             if axis in outer:
-                np.fft.ifft(spectrum, axis=axis, out=spectrum)
+                fft.ifft(spectrum, axis=axis, out=spectrum)
             if axis != last:
                 spectrum = spectrum[along(axis, wanted[axis])]
-        return np.fft.irfft(spectrum, self.shape[last], last)[along(last, wanted[last])]
+        return fft.irfft(spectrum, self.shape[last], last)[along(last, wanted[last])]
 
 
 def along(axis: int, cut: slice) -> Cut:

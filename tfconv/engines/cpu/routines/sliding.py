@@ -18,6 +18,7 @@ from tfconv.engines.cpu.codegen import Function, Int, Pointer, Vec
 from tfconv.engines.cpu.codegen.function import Carry
 from tfconv.engines.cpu.correlation import Span
 from tfconv.engines.cpu.summation import BLOCK, summation
+from tfconv.engines.forking import cached_property
 
 
 @attrs.frozen(slots=False)
@@ -42,7 +43,7 @@ class Pieces:
         count = -(-taps // self.longest)
         return [taps // count + (piece < taps % count) for piece in range(count)]
 
-    @functools.cached_property
+    @cached_property
     def counts(self) -> dict[int, int]:
         """How many pieces there are of each length."""
         shorter, longer_chains = divmod(self.taps[self.axis], self.period)

@@ -71,7 +71,7 @@ class Planner:
         if depthwise.applies(c, machine):
             yield depthwise.Depthwise(c, machine)
         if not self.direct_only:
-            for tiles in tiling.promising(c):
+            for tiles in tiling.promising(c, cold_filter=self.cold_filter):
                 yield Winograd(
                     c, machine, tiles, constant_filter=constant_filter, cold_filter=self.cold_filter
                 )

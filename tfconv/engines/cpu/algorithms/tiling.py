@@ -79,7 +79,7 @@ def _tiles(count: int, axis: Span, scheme: Scheme) -> int:
     return groups * axis.dilation + min(rest, axis.dilation)
 
 
-def promising(correlation: Correlation) -> Iterator[Tiling]:
+def promising(correlation: Correlation, *, cold_filter: bool = False) -> Iterator[Tiling]:
     """The few accurate enough tilings with the least arithmetic, by a rough count."""
     c = correlation
     if c.taps == 1 or len(c.axes) > 5 or any(a.stride > 1 and a.dilation > 1 for a in c.axes):
@@ -99,8 +99,9 @@ def promising(correlation: Correlation) -> Iterator[Tiling]:
     def arithmetic(option: tuple[Tiling, int, tuple[int, ...]]) -> float:
         _, points, sizes = option
         count = math.prod([table[size] for table, size in zip(tiles, sizes, strict=True)])
-        # Reading a transformed filter costs as much as using it for a few tiles.
-        return (count + 3) * points
+        # Reading a transformed filter costs as much as using it for this many tiles.
+        reading = 24 if cold_filter else 3
+        return max(count + 3, reading) * points
 
     most_gain = tolerated_gain(c.compute, c.inputs, c.axes) / _HEADROOM
     options = sorted(_accurate(shape, c.compute, most_gain), key=arithmetic)

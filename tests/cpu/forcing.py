@@ -8,12 +8,14 @@ from hypothesis import strategies as st
 import tfconv as tc
 from tests.oracle import Layer
 from tfconv.engines.cpu import CpuEngine
+from tfconv.engines.cpu.algorithms import folding
 from tfconv.engines.cpu.blocking import Cost
 from tfconv.engines.cpu.fourier.blocks import Blocks
 from tfconv.engines.cpu.machine import Machine, host
 from tfconv.engines.cpu.planner import Fft, Planner
 
-ALGORITHMS = ("direct", "direct along rows", "depthwise", "Winograd", "FFT")
+FOLDING = "product and fold"
+ALGORITHMS = ("direct", "direct along rows", "depthwise", FOLDING, "Winograd", "FFT")
 
 
 def machines():
@@ -57,6 +59,11 @@ class ForcedPlanner(Planner):
     def gradient_candidates(self, c):
         return self._chosen(super().gradient_candidates(c))
 
+    def folded(self, transposed, phases, *, constant_filter):
+        if self.algorithm != FOLDING or not folding.applies(transposed):
+            return None
+        return folding.Folding(transposed, self.team.machine).blocked(self.team.threads)
+
     def forward_fft(self, phases, *, constant_filter):
         if self.algorithm != "FFT" or any(phase.taps == 1 for phase in phases):
             return None
@@ -93,6 +100,7 @@ def suitable(algorithm, **fields):
     channels = {
         "direct along rows": {"in_channels": 2, "out_channels": 3},
         "depthwise": {"groups": 19},
+        FOLDING: {"in_channels": 3, "out_channels": 21},
         "FFT": {"in_channels": 2},
     }.get(algorithm, {"in_channels": 11, "out_channels": 21})
     return Layer(**{"extents": (13, 18), "taps": (3, 3), "batch": 2} | channels | fields)
@@ -111,6 +119,12 @@ def layers_for(draw, algorithm):
     if algorithm == "depthwise":
         width = draw(st.sampled_from([1, 2, 3]))
         channels = {"groups": draw(st.integers(2, 40)), "in_channels": width, "out_channels": width}
+    elif algorithm == FOLDING:
+        channels = {
+            "in_channels": draw(st.integers(1, 5)),
+            "out_channels": draw(st.integers(1, 110)),
+            "channels_first": draw(st.booleans()),
+        }
     else:
         counts = st.integers(4, 40) if algorithm in ("direct", "Winograd") else st.integers(1, 5)
         channels = {

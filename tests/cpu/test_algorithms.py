@@ -9,7 +9,15 @@ from hypothesis import strategies as st
 
 import tfconv as tc
 from tests import harness
-from tests.cpu.forcing import ALGORITHMS, forced_session, layers_for, machines, promise_of, suitable
+from tests.cpu.forcing import (
+    ALGORITHMS,
+    FOLDING,
+    forced_session,
+    layers_for,
+    machines,
+    promise_of,
+    suitable,
+)
 from tests.harness import Checker
 from tests.oracle import PRIMITIVES, Layer
 from tests.processes import run_python
@@ -54,7 +62,7 @@ def test_planted_values_stay_local_at_any_thread_count(algorithm, data):
 @each_algorithm
 def test_explain_names_the_algorithm(algorithm):
     layer = suitable(algorithm)
-    for primitive in PRIMITIVES:
+    for primitive in ["input_gradient"] if algorithm == FOLDING else PRIMITIVES:
         tensor = harness.build(layer, primitive, layer.normal_operands())
         assert algorithm in forced_session(algorithm).explain(tensor)
 

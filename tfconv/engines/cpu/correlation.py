@@ -98,14 +98,7 @@ def input_gradient(geometry: Geometry, dtype: np.dtype) -> tuple[list[Phase], bo
     Splitting by phase multiplies no inserted zeros.
     """
     plain = unsimplified(geometry, dtype)
-    transposed = plain._replace(
-        inputs=plain.outputs,
-        outputs=plain.inputs,
-        x_channel_step=plain.y_channel_step,
-        y_channel_step=plain.x_channel_step,
-        w_input_step=plain.w_output_step,
-        w_output_step=plain.w_input_step,
-    )
+    backwards = transposed(geometry, dtype)
     per_axis = [list(_axis_phases(axis)) for axis in plain.axes]
     complete = all(
         len(phases) == min(axis.stride, axis.extent)
@@ -115,13 +108,31 @@ def input_gradient(geometry: Geometry, dtype: np.dtype) -> tuple[list[Phase], bo
         per_axis[-1] = _side_by_side(per_axis[-1], plain.axes[-1])
     phases = []
     for parts in itertools.product(*per_axis):
-        correlation = transposed._replace(axes=tuple(part.span for part in parts))
+        correlation = backwards._replace(axes=tuple(part.span for part in parts))
         if parts[-1].width > 1:
             outputs = parts[-1].width * correlation.outputs
             correlation = correlation._replace(outputs=outputs, y_channel_step=1)
         y_offset, w_offset = sum(p.y_offset for p in parts), sum(p.w_offset for p in parts)
         phases.append(_simplified(Phase(correlation, y_offset, w_offset)))
     return phases, complete
+
+
+def transposed(geometry: Geometry, dtype: np.dtype) -> Correlation:
+    """The input gradient whole, with dy as x. Its strides and padding count cells of y, not x."""
+    plain = unsimplified(geometry, dtype)
+    axes = (
+        a._replace(extent=a.positions, positions=a.extent, x_step=a.y_step, y_step=a.x_step)
+        for a in plain.axes
+    )
+    return plain._replace(
+        axes=tuple(axes),
+        inputs=plain.outputs,
+        outputs=plain.inputs,
+        x_channel_step=plain.y_channel_step,
+        y_channel_step=plain.x_channel_step,
+        w_input_step=plain.w_output_step,
+        w_output_step=plain.w_input_step,
+    )
 
 
 def unsimplified(geometry: Geometry, dtype: np.dtype) -> Correlation:

@@ -9,6 +9,7 @@ import attrs
 import numpy as np
 
 from tfconv.engines.cpu import convolutions, correlation
+from tfconv.engines.cpu.algorithms.base import Forward
 from tfconv.engines.cpu.correlation import Phase
 from tfconv.engines.cpu.fourier import kernels as fourier
 from tfconv.engines.cpu.job import Team
@@ -66,13 +67,18 @@ class CpuEngine(HostEngine):
             convolution.constant_filter,
         )
         epilogue = Epilogue(convolution, self.team.machine) if convolution.epilogue else None
-        if fft := self.planner.forward_fft(
-            [p.correlation for p in phases], constant_filter=constant
-        ):
+        correlations = [phase.correlation for phase in phases]
+        if fft := self.planner.forward_fft(correlations, constant_filter=constant):
             return self._by_fft(convolution, phases, fft, epilogue, complete=complete)
         is_cold = constant and convolution.all_filter_bytes > self.team.machine.l3_share_bytes
         planner = attrs.evolve(self.planner, cold_filter=True) if is_cold else self.planner
-        plans = [(p, planner.forward(p.correlation, constant_filter=constant)) for p in phases]
+        plans: list[tuple[Phase, Forward]] = []
+        if phases and convolution.primitive is Primitive.INPUT_GRADIENT:
+            whole = correlation.transposed(convolution.geometry, dtype)
+            if folded := planner.folded(whole, correlations, constant_filter=constant):
+                plans, complete = [(Phase(whole), folded)], True
+        if not plans:
+            plans = [(p, planner.forward(p.correlation, constant_filter=constant)) for p in phases]
         result = epilogue.operands if epilogue else 2
         setup = [] if complete else [zeros(result, math.prod(shape) * dtype.itemsize)]
         work = convolutions.correlate(

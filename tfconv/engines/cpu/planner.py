@@ -11,7 +11,7 @@ from typing import NamedTuple, cast
 
 import attrs
 
-from tfconv.engines.cpu.algorithms import depthwise, tiling, winograd_gradient
+from tfconv.engines.cpu.algorithms import depthwise, folding, tiling, winograd_gradient
 from tfconv.engines.cpu.algorithms.base import Algorithm, FilterGradient, Forward
 from tfconv.engines.cpu.algorithms.direct import Direct
 from tfconv.engines.cpu.algorithms.direct_gradient import DirectGradient
@@ -41,15 +41,24 @@ class Planner:
         best = _best_gradient(self, _typical(exact))
         return cast(FilterGradient, _blocked(best, self.team.machine.nominal_threads))
 
+    def folded(
+        self, transposed: Correlation, phases: Sequence[Correlation], *, constant_filter: bool
+    ) -> Forward | None:
+        """One plan for a whole input gradient, if that beats a plan for each of its phases."""
+        if not folding.applies(transposed):
+            return None
+        whole = folding.Folding(transposed, self.team.machine)
+        if whole.cycles >= self._cycles(phases, constant_filter=constant_filter):
+            return None
+        return whole.blocked(self.team.threads)
+
     def forward_fft(self, phases: Sequence[Correlation], *, constant_filter: bool) -> Fft | None:
         """The FFT's blocks for each phase, if that is the fastest way."""
         if not phases or not all(map(self._suits_fft, phases)):
             return None
         blocks = [Blocks(phase, self.team.machine, gradient=False) for phase in phases]
         cycles = sum(b.cycles + (0 if constant_filter else 2 * b.filter_cycles) for b in blocks)
-        other = sum(
-            _best_forward(self, _typical(phase), constant_filter).cycles for phase in phases
-        )
+        other = self._cycles(phases, constant_filter=constant_filter)
         return Fft(blocks, other / cycles) if cycles < other else None
 
     def gradient_fft(self, exact: Correlation) -> Blocks | None:
@@ -57,6 +66,9 @@ class Planner:
             return None
         blocks = Blocks(exact, self.team.machine, gradient=True)
         return blocks if blocks.cycles < _best_gradient(self, _typical(exact)).cycles else None
+
+    def _cycles(self, phases: Sequence[Correlation], *, constant_filter: bool) -> float:
+        return sum(_best_forward(self, _typical(phase), constant_filter).cycles for phase in phases)
 
     def _suits_fft(self, c: Correlation) -> bool:
         return not self.direct_only and c.taps >= FEWEST_TAPS

@@ -13,7 +13,7 @@ import numpy as np
 from tfconv.engines.cpu.correlation import DOUBLE
 
 BLOCK = 128
-_BUDGET = 164
+BUDGET = 164
 
 
 class Summation(NamedTuple):
@@ -22,14 +22,14 @@ class Summation(NamedTuple):
 
 
 def summation(terms: int, dtype: np.dtype) -> Summation:
-    if terms <= _BUDGET:
-        return Summation(_BUDGET, dtype)
+    if terms <= BUDGET:
+        return Summation(BUDGET, dtype)
     for block in (BLOCK, 96, 80):
-        if block + -(-terms // block) <= _BUDGET:
+        if block + -(-terms // block) <= BUDGET:
             return Summation(block, dtype)
     return Summation(BLOCK, DOUBLE)
 
 
 def totals_for(blocks: int, dtype: np.dtype) -> np.dtype:
     """The dtype in which to add up this many blocks of BLOCK terms."""
-    return dtype if BLOCK + blocks <= _BUDGET else DOUBLE
+    return dtype if BLOCK + blocks <= BUDGET else DOUBLE

@@ -121,25 +121,38 @@ def _minimal(tile: int, taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A, G and B for `tile` outputs of `taps` taps, in exact arithmetic until the end."""
     if taps == 1:
         return np.eye(tile), np.ones((tile, 1)), np.eye(tile)
-    count = tile + taps - 1
+    points, divisors, b = _interpolation(tile + taps - 1)
+    a = [_powers(point, tile) for point in points]
+    g = [
+        [power / divisor for power in _powers(point, taps)]
+        for point, divisor in zip(points, divisors, strict=True)
+    ]
+    return np.array(a, float).T, np.array(g, float), b
+
+
+@functools.cache
+def _interpolation(count: int) -> tuple[list[Fraction | None], list[Fraction], np.ndarray]:
+    """The points, and Lagrange's basis polynomials as divisors and monic rows.
+
+    The rows are B. The divisors move into G, which is used least.
+    """
     singles, pairs = _POINTS[count]
     points = [*singles, *(sign * Fraction(point) for point in pairs.split() for sign in (1, -1))]
     finite = [point for point in points if point is not _INFINITY]
-
-    def powers(point: Fraction | None, terms: int) -> list[Fraction]:
-        if point is _INFINITY:  # where a polynomial's value is its leading coefficient
-            return [Fraction(power == terms - 1) for power in range(terms)]
-        return [point**power for power in range(terms)]
-
-    g, b = [], []
+    divisors, rows = [], []
     for point in points:
-        # Lagrange's basis polynomial, left monic: its divisor moves into G, which is used least.
-        basis, divisor = np.array([Fraction(1)]), Fraction(1)
+        basis, divisor = [Fraction(1)], Fraction(1)
         for other in finite:
             if other != point:
-                basis = np.convolve(basis, [-other, Fraction(1)])
+                padded = [Fraction(0), *basis, Fraction(0)]
+                basis = [low - other * high for low, high in itertools.pairwise(padded)]
                 divisor *= 1 if point is _INFINITY else point - other
-        b.append([*basis, *[0] * (count - len(basis))])
-        g.append([power / divisor for power in powers(point, taps)])
-    a = [powers(point, tile) for point in points]
-    return np.array(a, float).T, np.array(g, float), np.array(b, float)
+        divisors.append(divisor)
+        rows.append([*basis, *[0] * (count - len(basis))])
+    return points, divisors, np.array(rows, float)
+
+
+def _powers(point: Fraction | None, terms: int) -> list[Fraction]:
+    if point is _INFINITY:  # where a polynomial's value is its leading coefficient
+        return [Fraction(power == terms - 1) for power in range(terms)]
+    return [point**power for power in range(terms)]

@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from tfconv.engines.cpu.blocking import Cost, choose_box
-from tfconv.engines.cpu.boxes import round_up
+from tfconv.engines.cpu.boxes import grid, round_up
+from tfconv.engines.cpu.codegen import Routine
 from tfconv.engines.cpu.correlation import Correlation
-from tfconv.engines.cpu.job import Stage
+from tfconv.engines.cpu.job import Arena, Stage, Table
 from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.packing import Packing
-from tfconv.engines.cpu.patch import Spread
+from tfconv.engines.cpu.patch import Patch, Spread
 from tfconv.engines.cpu.pool import Operand
 from tfconv.engines.cpu.routines.expression import Afterwards
 
@@ -139,6 +140,25 @@ class Forward(Algorithm):
 
     def _channel_runs(self, exact: Correlation, counts: Sequence[int], channels: int) -> Boxes:
         return Boxes((*exact.positions, 1, exact.groups * exact.outputs), (*counts, 1, channels), 0)
+
+
+class PanelForward(Forward):
+    """Takes a patch of x to a patch of results, for some panels of the filter."""
+
+    # Set by `lay_out`.
+    routine: Routine
+    parameters: Table
+    scratch: Arena
+    patch: Patch
+    results: Patch
+
+    def stage(self, exact: Correlation, x: Operand, packed: Operand, y: Operand) -> Stage:
+        # Neighbouring tasks go to one thread, which so keeps to its own part of the filter.
+        boxes, tasks = grid(self.extents_for(exact), self.box, slowest=-1)
+        tables = Table.of(
+            [self.parameters, boxes, self.patch.of_x(exact), self.results.of_y(exact)]
+        )
+        return Stage(self.routine, tables, (x, packed, y), tasks, self.work, self.scratch.size)
 
 
 class Stages(NamedTuple):

@@ -9,9 +9,9 @@ from typing import Generic, NamedTuple
 import attrs
 import numpy as np
 
-from tfconv.engines.cpu.algorithms.base import BOXES, PARAMETERS, Forward, X, Y
+from tfconv.engines.cpu.algorithms.base import BOXES, PARAMETERS, PanelForward, X, Y
 from tfconv.engines.cpu.blocking import Cost
-from tfconv.engines.cpu.boxes import Box, grid, list_offsets, outer_sum, volume
+from tfconv.engines.cpu.boxes import Box, list_offsets, outer_sum, volume
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
 from tfconv.engines.cpu.codegen.function import dot
 from tfconv.engines.cpu.correlation import Correlation
@@ -19,7 +19,6 @@ from tfconv.engines.cpu.job import Arena, Stage, Table
 from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.packing import Filter, Panels
 from tfconv.engines.cpu.patch import Layout, Patch, Spread, Transfer
-from tfconv.engines.cpu.pool import Operand
 from tfconv.engines.cpu.routines.expression import Afterwards
 from tfconv.engines.cpu.routines.product import (
     Factors,
@@ -54,7 +53,7 @@ class _Parameters(NamedTuple, Generic[N]):
     streams_x: N  # whether the filter stays in cache, which frees the prefetcher for the next box
 
 
-class Direct(Forward):
+class Direct(PanelForward):
     name = "direct"
 
     def __init__(self, correlation: Correlation, machine: Machine, *, dots: bool = False) -> None:
@@ -119,7 +118,7 @@ class Direct(Forward):
             )
         )
         scatter = None if self.in_place else Transfer.scatter(c, totals)
-        self.routine = _DirectTask(
+        self.routine: _DirectTask = _DirectTask(
             self.rank, c.dtype, None if self.reads_x else Transfer.gather(c), self.product, scatter
         )
 
@@ -128,14 +127,6 @@ class Direct(Forward):
             return None
         product = self.product.followed_by(afterwards)
         return stage._replace(routine=attrs.evolve(self.routine, product=product))
-
-    def stage(self, exact: Correlation, x: Operand, packed: Operand, y: Operand) -> Stage:
-        # Neighbouring tasks go to one thread, which so keeps to its own part of the filter.
-        boxes, tasks = grid(self.extents_for(exact), self.box, slowest=-1)
-        tables = Table.of(
-            [self.parameters, boxes, self.patch.of_x(exact), self.results.of_y(exact)]
-        )
-        return Stage(self.routine, tables, (x, packed, y), tasks, self.work, self.scratch.size)
 
 
 @attrs.frozen(cache_hash=True)

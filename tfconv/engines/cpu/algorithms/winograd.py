@@ -12,22 +12,21 @@ import attrs
 import numpy as np
 
 from tfconv.engines.cpu.algorithms import guard
-from tfconv.engines.cpu.algorithms.base import BOXES, PARAMETERS, Forward, X, Y
+from tfconv.engines.cpu.algorithms.base import BOXES, PARAMETERS, PanelForward, X, Y
 from tfconv.engines.cpu.algorithms.guard import PixelMagnitudes
 from tfconv.engines.cpu.algorithms.signs import Signs
 from tfconv.engines.cpu.algorithms.sorting import ForwardSorter, Tiles, make_room
 from tfconv.engines.cpu.algorithms.tiling import Tiled, Tiling
 from tfconv.engines.cpu.algorithms.winograd_filter import Parts, Transformed, Verdict
 from tfconv.engines.cpu.blocking import Cost
-from tfconv.engines.cpu.boxes import Box, grid, outer_sum, round_up
+from tfconv.engines.cpu.boxes import Box, outer_sum, round_up
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
 from tfconv.engines.cpu.codegen.function import dot
 from tfconv.engines.cpu.correlation import Correlation, dense_steps
-from tfconv.engines.cpu.job import Arena, Stage, Table
+from tfconv.engines.cpu.job import Arena, Table
 from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.packing import Filter
 from tfconv.engines.cpu.patch import Layout, Transfer, skewed
-from tfconv.engines.cpu.pool import Operand
 from tfconv.engines.cpu.routines.product import Factors, Product, Repeats
 from tfconv.engines.cpu.routines.transform import Place, Transform
 from tfconv.engines.cpu.summation import BLOCK
@@ -46,7 +45,7 @@ class _Parameters(NamedTuple, Generic[N]):
     slots_at: N
 
 
-class Winograd(Tiled, Forward):
+class Winograd(Tiled, PanelForward):
     spill = 0.006
 
     def __init__(
@@ -124,14 +123,6 @@ class Winograd(Tiled, Forward):
             *self.signs,
             Transfer.scatter(c, c.compute),
         )
-
-    def stage(self, exact: Correlation, x: Operand, packed: Operand, y: Operand) -> Stage:
-        # Neighbouring tasks go to one thread, which so keeps to its own part of the filter.
-        boxes, tasks = grid(self.extents_for(exact), self.box, slowest=-1)
-        tables = Table.of(
-            [self.parameters, boxes, self.patch.of_x(exact), self.results.of_y(exact)]
-        )
-        return Stage(self.routine, tables, (x, packed, y), tasks, self.work, self.scratch.size)
 
 
 @attrs.frozen(cache_hash=True)

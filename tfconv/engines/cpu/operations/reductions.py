@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import itertools
 import math
 from collections.abc import Collection, Sequence
@@ -88,7 +89,7 @@ def _pass(
 
 
 @attrs.frozen(cache_hash=True)
-class _Reduction(Routine):
+class _Reduction(Routine, abc.ABC):
     function: str
     source: np.dtype
     target: np.dtype
@@ -111,11 +112,11 @@ class _Reduction(Routine):
             )
             self._reduce(k, cells, rows, columns, s.inner, scratch.of(DOUBLE), result)
 
+    @abc.abstractmethod
     def _reduce(
         self, k: Function, cells: Pointer, rows: Int, columns: Int, step: Int, totals: Pointer,
         result: Pointer,
-    ) -> None:  # fmt: skip
-        raise NotImplementedError
+    ) -> None: ...  # fmt: skip
 
     def _identity(self, k: Function, lanes: int) -> Vec:
         return k.vector([_IDENTITY[self.function]] * lanes, DOUBLE)

@@ -20,9 +20,9 @@ from skimage import data
 import tfconv as tc
 from benchmarks.report import MISSING, Table
 from examples import resnet18
-from tfconv.engines.cpu.algorithms.sorting import Sorter
+from tfconv.engines.cpu.algorithms.sorting import Sorted, Sorter
 from tfconv.engines.cpu.boxes import Box
-from tfconv.engines.cpu.codegen import Function, Int
+from tfconv.engines.cpu.codegen import Function
 
 PHOTOGRAPHS = (data.chelsea, data.astronaut, data.coffee, data.rocket)
 PASSES = ("Forward", "Input gradient", "Filter gradient")
@@ -34,12 +34,12 @@ _sort = Sorter.call
 
 def _counted_sort(
     sorter: Sorter, k: Function, tiles: Any, layout: Any, box: Box, *others: Any
-) -> tuple[Int, Int]:
-    safe, refused = _sort(sorter, k, tiles, layout, box, *others)
+) -> Sorted:
+    found = _sort(sorter, k, tiles, layout, box, *others)
     counters = k.int(_counters.ctypes.data).pointer()
-    counters.fetch_add(refused)
+    counters.fetch_add(found.refused)
     (counters + 1).fetch_add(math.prod(box.counts))
-    return safe, refused
+    return found
 
 
 def layers(session: tc.Session) -> Iterator[tuple[str, list[tc.Tensor]]]:

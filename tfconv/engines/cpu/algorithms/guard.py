@@ -15,7 +15,6 @@ of ratios, and NaN is the largest of all.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -30,28 +29,37 @@ from tfconv.engines.cpu.correlation import Span
 from tfconv.engines.cpu.routines.copy import reduce_each
 
 CHANNEL_BLOCK = 64  # rounding in the sum over channels is magnified too, so its blocks are short
+CAREFUL_BLOCK = 16  # slower, for the tiles that narrowly fail with the usual block
 # Passes over a map of magnitudes work in whole vectors, and so run up to this far past its end.
 SLACK = 16
 _TOLERANCES = {4: 1e-4, 8: 1e-12}
-_LARGEST = np.iinfo(np.int64).max
+LARGEST = np.iinfo(np.int64).max
 
 
-def tolerated_gain(dtype: np.dtype, channels: int, axes: Sequence[Span | Scheme]) -> float:
+def tolerated_gain(
+    dtype: np.dtype, channels: int, axes: Sequence[Span | Scheme], block: int = CHANNEL_BLOCK
+) -> float:
     """By how much rounding may be magnified within the promised bound.
 
     The count of roundings is a quarter above the most seen on adversarial data: random signs,
     equal in every channel so that the sum's errors all point one way, under a one-tap filter.
     Along a single axis or a stride phase a tap has few points, whose errors line up more often.
     """
-    roundings = 2.3 + 0.23 * (min(channels, CHANNEL_BLOCK) + channels / CHANNEL_BLOCK)
+    roundings = 2.3 + 0.23 * (min(channels, block) + channels / block)
     if sum(axis.taps > 1 for axis in axes) == 1 or any(axis.stride > 1 for axis in axes):
         roundings *= 1.6
     return _TOLERANCES[dtype.itemsize] / (float(np.finfo(dtype).eps) / 2 * roundings)
 
 
 def ratio_bits(ratio: float, dtype: np.dtype) -> int:
-    """The difference of magnitudes for a ratio that is a power of two."""
-    return int(math.log2(ratio)) << int(np.finfo(dtype).nmant)
+    """The difference of magnitudes for a ratio. It errs low, but for powers of two."""
+    return int(dtype.type(ratio).view(bits_dtype(dtype))) - power_of_two(0, dtype)
+
+
+def careful_bonus(dtype: np.dtype, channels: int) -> int:
+    """How much further apart magnitudes may be in a tile that is summed in careful blocks."""
+    gain = tolerated_gain(dtype, channels, (), CAREFUL_BLOCK) / tolerated_gain(dtype, channels, ())
+    return ratio_bits(max(gain, 1), dtype)
 
 
 def power_of_two(share: float, dtype: np.dtype) -> int:
@@ -79,7 +87,7 @@ class Extremes(NamedTuple):
         steps: Sequence[Index],
     ) -> Extremes:  # fmt: skip
         """The lowest in one map of magnitudes and the highest in another, over the same box."""
-        found = [k.int(_LARGEST), k.int(0)]
+        found = [k.int(LARGEST), k.int(0)]
         with k.loops(counts, carry=found) as index:
             offset = dot(steps, index)
             found[:] = found[0].min(lows[offset]), found[1].max(highs[offset])

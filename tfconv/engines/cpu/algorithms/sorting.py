@@ -14,7 +14,7 @@ from tfconv.engines.cpu.algorithms import guard
 from tfconv.engines.cpu.algorithms.guard import Extremes, PixelMagnitudes
 from tfconv.engines.cpu.algorithms.toom_cook import Scheme
 from tfconv.engines.cpu.boxes import Box, cells_inside
-from tfconv.engines.cpu.codegen import Bool, Function, Index, Int, N, Pointer, Routine
+from tfconv.engines.cpu.codegen import Function, Index, Int, N, Pointer, Routine
 from tfconv.engines.cpu.codegen.function import dot
 from tfconv.engines.cpu.codegen.values import bits_dtype
 from tfconv.engines.cpu.correlation import Correlation
@@ -26,6 +26,7 @@ _RANGE, _GRADIENT_RANGE = 0.47, 0.37
 _X_RATIO = 16
 # Real gradients vary widely from pixel to pixel. This only catches zeros and no-data values.
 _DY_RATIO = 1024
+_SAFE, _CAREFUL, _REFUSED = range(3)
 
 
 class Room(NamedTuple, Generic[N]):
@@ -104,6 +105,12 @@ class Tiles:
         return [axis.dilation * step for axis, step in zip(self.axes, steps, strict=True)]
 
 
+class Sorted(NamedTuple):
+    safe: Int  # tiles, of which the last `careful` need shorter blocks
+    careful: Int
+    refused: Int  # outputs
+
+
 class _Tile(NamedTuple):
     corner: list[Int]  # its first output within the box
     counts: list[Index]  # of its outputs that exist
@@ -119,12 +126,11 @@ class Sorter(Routine, abc.ABC):
     def call(
         self, k: Function, tiles: Tiles, x_layout: Layout, box: Box, y_steps: Sequence[Index],
         inputs: Int, settings: Sequence[Int],
-    ) -> tuple[Int, Int]:  # fmt: skip
-        """Returns the numbers of safe tiles and of refused outputs."""
-        place, refused = k.table([*box.origins, *box.counts, *y_steps]), k.local(1)
+    ) -> Sorted:  # fmt: skip
+        place, found = k.table([*box.origins, *box.counts, *y_steps]), k.table([0, 0, 0])
         tables = tiles.table, tiles.scratch, x_layout.table, place
-        safe = k.call(self, *tables, inputs, k.table(settings), refused)
-        return safe, refused[0]
+        k.call(self, *tables, inputs, k.table(settings), found)
+        return k.read(Sorted, found)
 
     @abc.abstractmethod
     def _measure(
@@ -133,18 +139,19 @@ class Sorter(Routine, abc.ABC):
         """Fill the two maps of magnitudes."""
 
     @abc.abstractmethod
-    def _is_safe(
+    def _grade(
         self, k: Function, tiles: Tiles, maps: list[Pointer], layout: Layout, box: Box, tile: _Tile,
         settings: Pointer,
-    ) -> Bool: ...  # fmt: skip
+    ) -> Int:  # fmt: skip
+        """One of _SAFE, _CAREFUL and _REFUSED."""
 
     @abc.abstractmethod
     def _y_pair(self, in_patch: Index, slot: Int) -> tuple[Index, Index]: ...
 
     def emit(
         self, k: Function, table: Int, scratch: Pointer, x_table: Int, place: Pointer,
-        inputs: Int, settings: Pointer, refused_count: Pointer,
-    ) -> Int:  # fmt: skip
+        inputs: Int, settings: Pointer, found: Pointer,
+    ) -> None:  # fmt: skip
         rank, dtype = self.rank, self.x_magnitudes.dtype
         tiles, layout = Tiles(k, table, scratch, rank, dtype), Layout(k, x_table, rank)
         room, x_steps = tiles.room, layout.paces
@@ -155,26 +162,28 @@ class Sorter(Routine, abc.ABC):
         ]
         self._measure(k, tiles, maps, inputs, settings)
 
-        safe_count = k.table([0])
-        refused_count[0] = 0
-        with _each_tile(k, box, tiles.axes) as tile:
-            safe = self._is_safe(k, tiles, maps, layout, box, tile, settings)
-            x_at, y_at = dot(tile.corner, x_steps), dot(tile.corner, y_steps)
-            with k.when(safe):
-                slot = safe_count[0]
-                _write(tiles.x_tiles, slot, x_at, slot * room.x_slot_pitch)
-                _write(tiles.y_tiles, slot, *self._y_pair(y_at, slot * room.y_slot_pitch))
-                safe_count[0] = slot + 1
-            with k.when(~safe), k.loops(tile.counts) as index:
-                within = dot(index, tiles.dilated(x_steps)), dot(index, tiles.dilated(y_steps))
-                _write(tiles.refused, refused_count[0], x_at + within[0], y_at + within[1])
-                refused_count[0] += 1
-        return safe_count[0]
+        safe, careful, refused = found, found + 1, found + 2
+        # The careful tiles are listed after the others, in a second round if there are any.
+        with k.loop(_REFUSED) as turn, k.when(turn.equals(_SAFE) | (careful[0] > 0)):
+            careful[0] = 0
+            with _each_tile(k, box, tiles.axes) as tile:
+                grade = self._grade(k, tiles, maps, layout, box, tile, settings)
+                x_at, y_at = dot(tile.corner, x_steps), dot(tile.corner, y_steps)
+                careful[0] += grade.equals(_CAREFUL).to_int()
+                with k.when(grade.equals(turn)):
+                    slot = safe[0]
+                    _write(tiles.x_tiles, slot, x_at, slot * room.x_slot_pitch)
+                    _write(tiles.y_tiles, slot, *self._y_pair(y_at, slot * room.y_slot_pitch))
+                    safe[0] = slot + 1
+                with k.when(grade.equals(_REFUSED) & turn.equals(0)), k.loops(tile.counts) as index:
+                    within = dot(index, tiles.dilated(x_steps)), dot(index, tiles.dilated(y_steps))
+                    _write(tiles.refused, refused[0], x_at + within[0], y_at + within[1])
+                    refused[0] += 1
 
 
 @attrs.frozen(cache_hash=True)
 class ForwardSorter(Sorter):
-    """Its settings are the ratio and the faintest magnitude that the filter allows."""
+    """Settings: the ratio and the faintest magnitude that the filter allows, and the bonus."""
 
     def _measure(
         self, k: Function, tiles: Tiles, maps: list[Pointer], inputs: Int, settings: Pointer
@@ -184,15 +193,17 @@ class ForwardSorter(Sorter):
         steps = tiles.dilated([axis.x_map_step for axis in tiles.axes])
         guard.widen_to_windows(k, maps, pixels, [axis.taps for axis in tiles.axes], steps)
 
-    def _is_safe(
+    def _grade(
         self, k: Function, tiles: Tiles, maps: list[Pointer], layout: Layout, box: Box, tile: _Tile,
         settings: Pointer,
-    ) -> Bool:  # fmt: skip
+    ) -> Int:  # fmt: skip
         steps = [axis.x_map_step * axis.stride for axis in tiles.axes]
         maxima, norms = (magnitudes + dot(tile.corner, steps) for magnitudes in maps)
         extremes = Extremes.over(k, maxima, norms, tile.counts, tiles.dilated(steps))
         is_strong = extremes.highest.equals(0) | (extremes.highest > settings[1])
-        return is_strong & extremes.are_safe(self.x_magnitudes.dtype, settings[0], _RANGE)
+        passes = extremes.are_safe(self.x_magnitudes.dtype, settings[0] + settings[2], _RANGE)
+        needs_care = extremes.highest - extremes.lowest > settings[0]
+        return (is_strong & passes).select(needs_care.to_int() * _CAREFUL, k.int(_REFUSED))
 
     def _y_pair(self, in_patch: Index, slot: Int) -> tuple[Index, Index]:
         return slot, in_patch
@@ -203,8 +214,9 @@ class GradientSorter(Sorter):
     """Its setting is the number of channels of dy.
 
     A pixel at the border, or one that meets only zeros of dy, belongs to some taps' sums and not to
-    others. So all of a tile's pixels must be of like size, and not just its windows. That goes for
-    dy too: the edge of a mask is summed directly, whatever x holds under it.
+    others. So each tap must have a product near the largest that x and dy could form, as it has if
+    all of x's pixels are of like size. Those of dy must always be: the edge of a mask is summed
+    directly, whatever x holds under it.
     """
 
     dy_magnitudes: PixelMagnitudes
@@ -218,10 +230,10 @@ class GradientSorter(Sorter):
             self.dy_magnitudes, tiles.y, room.y_pixels, room.y_slot_pitch, settings[0], maps[1], 0
         )
 
-    def _is_safe(
+    def _grade(
         self, k: Function, tiles: Tiles, maps: list[Pointer], layout: Layout, box: Box, tile: _Tile,
         settings: Pointer,
-    ) -> Bool:  # fmt: skip
+    ) -> Int:  # fmt: skip
         xs, real = maps[0], []  # the part of the tile that is not padding
         for origin, corner, walk, axis in zip(
             box.origins, tile.corner, layout.walks, tiles.axes, strict=True
@@ -234,10 +246,29 @@ class GradientSorter(Sorter):
         dys, dtype = maps[1] + dot(tile.corner, dy_steps), self.x_magnitudes.dtype
         of_x = Extremes.over(k, xs, xs, real, tiles.dilated(x_steps))
         of_dy = Extremes.over(k, dys, dys, tile.counts, tiles.dilated(dy_steps))
-        x_is_safe = of_x.are_safe(dtype, guard.ratio_bits(_X_RATIO, dtype), _GRADIENT_RANGE)
-        return x_is_safe & of_dy.are_safe(
-            dtype, guard.ratio_bits(_DY_RATIO, dtype), _GRADIENT_RANGE
-        )
+        x_ratio, dy_ratio = (guard.ratio_bits(ratio, dtype) for ratio in (_X_RATIO, _DY_RATIO))
+        with k.when(of_x.highest - of_x.lowest > x_ratio, carry=(lowest := [of_x.lowest])):
+            lowest[0] = self._weakest_tap(k, tiles, maps, tile, of_dy.highest)
+        x_is_safe = Extremes(lowest[0], of_x.highest).are_safe(dtype, x_ratio, _GRADIENT_RANGE)
+        is_safe = x_is_safe & of_dy.are_safe(dtype, dy_ratio, _GRADIENT_RANGE)
+        return is_safe.select(k.int(_SAFE), k.int(_REFUSED))
+
+    def _weakest_tap(
+        self, k: Function, tiles: Tiles, maps: list[Pointer], tile: _Tile, largest_dy: Int
+    ) -> Int:
+        """The least over the taps of their largest product, as a magnitude of x."""
+        x_steps = [axis.x_map_step * axis.stride for axis in tiles.axes]
+        dy_steps = [axis.y_map_step for axis in tiles.axes]
+        xs, dys = maps[0] + dot(tile.corner, x_steps), maps[1] + dot(tile.corner, dy_steps)
+        weakest = [k.int(guard.LARGEST)]
+        with k.loops([axis.taps for axis in tiles.axes], carry=weakest) as tap:
+            met = xs + dot(tap, tiles.dilated([axis.x_map_step for axis in tiles.axes]))
+            strongest = [k.int(0)]
+            with k.loops(tile.counts, carry=strongest) as index:
+                shortfall = largest_dy - dys[dot(index, tiles.dilated(dy_steps))]
+                strongest[0] = strongest[0].max(met[dot(index, tiles.dilated(x_steps))] - shortfall)
+            weakest[0] = weakest[0].min(strongest[0])
+        return weakest[0]
 
     def _y_pair(self, in_patch: Index, slot: Int) -> tuple[Index, Index]:
         return in_patch, slot

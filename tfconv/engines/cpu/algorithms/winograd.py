@@ -15,7 +15,7 @@ from tfconv.engines.cpu.algorithms import guard
 from tfconv.engines.cpu.algorithms.base import BOXES, PARAMETERS, PanelForward, X, Y
 from tfconv.engines.cpu.algorithms.guard import PixelMagnitudes
 from tfconv.engines.cpu.algorithms.signs import Signs
-from tfconv.engines.cpu.algorithms.sorting import ForwardSorter, Tiles, make_room
+from tfconv.engines.cpu.algorithms.sorting import ForwardSorter, Sorted, Tiles, make_room
 from tfconv.engines.cpu.algorithms.tiling import Tiled, Tiling
 from tfconv.engines.cpu.algorithms.winograd_filter import Parts, Transformed, Verdict
 from tfconv.engines.cpu.blocking import Cost
@@ -37,6 +37,7 @@ class _Parameters(NamedTuple, Generic[N]):
     room: N
     outputs: N
     in_place: N
+    careful_bonus: N
     terms: N  # for direct sums
     term_count: N
     channel_terms: N
@@ -105,6 +106,7 @@ class Winograd(Tiled, PanelForward):
                 ),
                 outputs=c.outputs,
                 in_place=in_place,
+                careful_bonus=guard.careful_bonus(c.compute, c.inputs),
                 terms=Table.of_array(outer_sum([patch.tap_offsets(), np.arange(c.inputs)])),
                 term_count=c.terms,
                 channel_terms=Table.of_array(np.arange(c.inputs)),
@@ -168,14 +170,15 @@ class _WinogradTask(Routine):
             results = Place(in_place.select(in_y, tiles.y), along(tiles.dilated(y_steps)))
             verdict = Verdict.of_group(k, packed, parts, group)
             self.gather.call(k, x_layout, box, x, tiles.x, group * inputs, inputs)
-            safe, refused = self.sorter.call(
-                k, tiles, x_layout, box, y_steps, inputs, [verdict.ratio, verdict.faintest]
+            settings = verdict.ratio, verdict.faintest, p.careful_bonus
+            safe, _, refused = found = self.sorter.call(
+                k, tiles, x_layout, box, y_steps, inputs, settings
             )
 
             patch = Place(tiles.x, along(tiles.dilated(x_layout.pitches)))
             with k.when(safe > 0):
                 weights = packed + (parts.transformed_at + panel * inputs * width)
-                self._three_stages(k, p, parts, tiles, safe, patch, weights, results, outputs)
+                self._three_stages(k, p, parts, tiles, found, patch, weights, results, outputs)
             with k.when(verdict.has_floors > 0), k.loop(2 * safe, step=2) as entry:
                 cells, sums = self.inward.source_shape, self.outward.target_shape
                 floors = packed + (parts.floors_at + panel * width)
@@ -196,12 +199,12 @@ class _WinogradTask(Routine):
                 self.scatter.call(k, y_layout, box, y, tiles.y, channel, outputs)
 
     def _three_stages(
-        self, k: Function, p: _Parameters[Int], parts: Parts[Int], tiles: Tiles, count: Int,
+        self, k: Function, p: _Parameters[Int], parts: Parts[Int], tiles: Tiles, found: Sorted,
         patch: Place, weights: Pointer, results: Place, outputs: Int,
     ) -> None:  # fmt: skip
         # Each point has a slot of tiles by channels. Its product overwrites the slot before, which
         # has just been read: half the memory, and all of it warm.
-        width = self.product.width
+        width, count = self.product.width, found.safe
         products = tiles.scratch.at_byte(p.slots_at, weights.dtype)
         factors, steps = products + p.slot_step, dense_steps(self.inward.target_shape, p.slot_step)
         self.inward.call(k, patch, Place(factors, steps), tiles.x_tiles, count, parts.inputs)
@@ -209,6 +212,24 @@ class _WinogradTask(Routine):
             factors, p.tile_rows.pointer(), count, p.channel_terms.pointer(), parts.inputs,
             weights, width, products, accumulate=0, block=guard.CHANNEL_BLOCK, finite=1,
         )  # fmt: skip
-        points = Repeats(self.tiling.points, p.slot_step, parts.point_step, p.slot_step)
-        self.product.call(k, first, outputs, parts.inputs * width, repeats=points)
+        # Careful tiles take their turn at each point, while its weights are still in the cache.
+        at_once = (found.careful > 0).select(k.int(1), k.int(self.tiling.points))
+        points, usual = (
+            Repeats(at_once, p.slot_step, parts.point_step, p.slot_step),
+            count - found.careful,
+        )
+        with k.loop(self.tiling.points, step=at_once) as point:
+            here = first._replace(
+                a=factors + point * p.slot_step,
+                b=weights + point * parts.point_step,
+                c=products + point * p.slot_step,
+            )
+            self.product.call(
+                k, here._replace(row_count=usual), outputs, parts.inputs * width, repeats=points
+            )
+            with k.when(found.careful > 0):
+                careful = here._replace(
+                    rows=here.rows + 2 * usual, row_count=found.careful, block=guard.CAREFUL_BLOCK
+                )
+                self.product.call(k, careful, outputs, parts.inputs * width)
         self.outward.call(k, Place(products, steps), results, tiles.y_tiles, count, outputs)

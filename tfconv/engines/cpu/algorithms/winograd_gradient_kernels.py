@@ -87,7 +87,7 @@ class GradientTask(Routine):
             with share.boxes(rank) as (box, earlier):
                 self.gather.call(k, x_layout, box, x, tiles.x, x_channel, inputs)
                 self.gather.call(k, dy_layout, box, dy, tiles.y, dy_channel, outputs)
-                safe, refused = self.sorter.call(
+                safe, _, refused = self.sorter.call(
                     k, tiles, x_layout, box, dy_layout.pitches, inputs, [outputs]
                 )
                 with k.when(earlier.equals(0) & safe.equals(0)), k.loop(panels) as panel:

@@ -68,7 +68,7 @@ class Binding(NamedTuple):
 
 
 def bind(program: Program, arguments: Sequence[Spec], engine: Engine) -> Binding:
-    flow = Flow(program, arguments)
+    flow = Flow(program, arguments, engine.cache_bytes)
     rewrite(flow)
     fixed = flow.prepared()
     each_run = [each for each in flow.instructions if fixed.isdisjoint(each.outputs)]

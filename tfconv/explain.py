@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tfconv.binding import Binding, Step
 from tfconv.graph.memory import format_bytes
 from tfconv.interpreter import Interpreter
-from tfconv.lowering.bound import Convolve, View
+from tfconv.lowering.bound import Chain, Convolve, View
 from tfconv.ops.expression import Expression
 from tfconv.ops.fused import Fused
 
@@ -70,15 +70,20 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 def title(step: Step) -> str:
     """The step's op, with all that is fused into it."""
     op = step.op
-    if type(op) is Convolve:
-        epilogue = op.convolution.epilogue
-        fused = f" + {_functions(epilogue)}" if epilogue else ""
-        return f"{op.kind} ({op.convolution.primitive.value}){fused}"
+    if isinstance(op, Chain | Convolve):
+        return "; ".join(map(_link_title, op.links))
     return f"fused: {_functions(op.expression)}" if type(op) is Fused else op.kind
 
 
 def flops(step: Step) -> int:
-    return step.op.convolution.geometry.flops if type(step.op) is Convolve else 0
+    links = step.op.links if isinstance(step.op, Chain | Convolve) else ()
+    return sum(link.convolution.geometry.flops for link in links)
+
+
+def _link_title(op: Convolve) -> str:
+    epilogue = op.convolution.epilogue
+    fused = f" + {_functions(epilogue)}" if epilogue else ""
+    return f"{op.kind} ({op.convolution.primitive.value}){fused}"
 
 
 def _functions(expression: Expression) -> str:

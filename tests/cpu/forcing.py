@@ -77,7 +77,7 @@ class ForcedPlanner(Planner):
 
 def forced_engine(algorithm, machine="host", threads=2, pick=0):
     engine = CpuEngine(threads, machine=machines()[machine])
-    engine.planner = ForcedPlanner(engine.team, False, algorithm, pick)
+    engine.planner = ForcedPlanner(engine.team, promise_of(algorithm) == "direct", algorithm, pick)
     return engine
 
 

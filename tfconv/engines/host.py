@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import collections
+import math
 from collections.abc import Sequence
 from typing import Self
 
@@ -21,6 +22,7 @@ _SPARE_ARENAS = 4
 class HostEngine(abc.ABC):
     """An engine whose buffers are the arrays themselves, so the interpreter may pass them as is."""
 
+    cache_bytes = math.inf
     # Touching fresh pages takes as long as many a kernel, so arenas are reused. One is out of this
     # stack while in use, which makes it safe from threads, signal handlers and forks with no lock.
     _spare_arenas: collections.deque[np.ndarray]

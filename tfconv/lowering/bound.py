@@ -53,6 +53,10 @@ class Convolve(Op):
     def kind(self) -> str:
         return self.origin
 
+    @property
+    def links(self) -> tuple[Convolve, ...]:
+        return (self,)
+
     def changed(self, **changes: Any) -> Convolve:
         return Convolve(attrs.evolve(self.convolution, **changes), self.origin)
 
@@ -62,3 +66,20 @@ class Convolve(Op):
     def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
         result, epilogue = convolve(self.convolution, *operands[:2]), self.convolution.epilogue
         return Fused(epilogue).evaluate(result, *operands[2:]) if epilogue else (result,)
+
+
+@attrs.frozen
+class Chain(Op):
+    """Forward passes, each on the result of the one before. It takes all their other operands."""
+
+    links: tuple[Convolve, ...]
+
+    def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
+        return self.links[-1].infer(operands)
+
+    def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
+        x, *others = operands
+        for link in self.links:
+            count = 1 + len(link.convolution.epilogue_shapes)
+            (x,), others = link.evaluate(x, *others[:count]), others[count:]
+        return (x,)

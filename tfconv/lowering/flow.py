@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -11,7 +12,7 @@ from numpy.typing import ArrayLike
 from tfconv.graph.errors import ShapeError
 from tfconv.graph.op import Effect, Op
 from tfconv.graph.spec import Spec, is_known, known
-from tfconv.lowering.bound import Convolve, Literal, View
+from tfconv.lowering.bound import Chain, Convolve, Literal, View
 from tfconv.lowering.program import Instruction, Program
 from tfconv.ops.convolution import ConvolutionOp
 
@@ -25,7 +26,8 @@ _FEW_CELLS = 4096
 class Flow:
     """Instructions in order, each slot written once. Rewrites add slots and renumber none."""
 
-    def __init__(self, program: Program, arguments: Sequence[Spec]) -> None:
+    def __init__(self, program: Program, arguments: Sequence[Spec], cache_bytes: float) -> None:
+        self.cache_bytes = cache_bytes
         self.specs = list(arguments)
         self.instructions: list[Instruction] = []
         self.producers: dict[int, Instruction] = {}
@@ -71,6 +73,12 @@ class Flow:
 
     def sizes(self, values: ArrayLike) -> int:
         return self.emit(Literal(Spec.of(np.array(values, np.int64))))
+
+    def readers(self) -> collections.Counter[int]:
+        """How often each slot is read or fetched."""
+        counts = collections.Counter(slot for each in self.instructions for slot in each.inputs)
+        counts.update(slot for slot in self.outputs if slot is not None)
+        return counts
 
     def has(self, *kinds: type[Op]) -> bool:
         return any(type(each.op) in kinds for each in self.instructions)
@@ -163,6 +171,6 @@ class Flow:
         return (
             self.fixed.issuperset(inputs)
             and op.effect is Effect.PURE
-            and type(op) is not Convolve
+            and type(op) not in (Chain, Convolve)
             and sum(map(self.cells, outputs)) <= max(sum(map(self.cells, inputs)), _FEW_CELLS)
         )

@@ -68,8 +68,7 @@ def fuse_epilogues(flow: Flow) -> None:
     This covers a normalisation's scale too. Multiplying it into the filter instead would save one
     operation per output, but could overflow, or turn a zero weight into NaN, where this does not.
     """
-    readers = collections.Counter(slot for each in flow.instructions for slot in each.inputs)
-    readers.update(slot for slot in flow.outputs if slot is not None)
+    readers = flow.readers()
     positions = {slot: n for n, each in enumerate(flow.instructions) for slot in each.outputs}
 
     def rule(flow: Flow, instruction: Instruction) -> int | None:

@@ -6,7 +6,8 @@ import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
 
-from tfconv.lowering import convolutions, fusion, layout, simplify
+from tfconv.lowering import chains, convolutions, fusion, layout, simplify
+from tfconv.lowering.bound import Convolve
 from tfconv.lowering.flow import Flow
 
 Rewrite = Callable[[Flow], None]
@@ -21,6 +22,7 @@ OPTIONAL: tuple[Rewrite, ...] = (
     convolutions.fold_padding,
     fusion.fuse_elementwise,
     fusion.fuse_epilogues,
+    chains.join_chains,
 )
 
 _enabled = contextvars.ContextVar("rewrites", default=OPTIONAL)
@@ -28,6 +30,8 @@ _enabled = contextvars.ContextVar("rewrites", default=OPTIONAL)
 
 def rewrite(flow: Flow) -> None:
     simplify.resolve_updates(flow)
+    if len(flow.instructions) == 1 and flow.has(Convolve):
+        return  # a lone convolution may be bound for each new size, so this is worth its time
     for each in _enabled.get():
         each(flow)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 from tfconv.engines.cpu.machine import Machine
@@ -34,12 +34,13 @@ class _Cut(NamedTuple):
 
 def choose_box(
     extents: Sequence[int], granules: Sequence[int], cost: Callable[[Sequence[int]], Cost],
-    threads: int, spill: float = 0.1,
+    threads: int, spill: float = 0.1, within_first: Container[int] = (),
 ) -> tuple[tuple[int, ...], float]:  # fmt: skip
     """The box with the shortest run, and the cycles that all its tasks take together.
 
     Starting from the whole, it keeps cutting the axis on which more tasks cost the least extra
-    work. Each cache's worth of overflow slows a task by the share `spill`.
+    work. Each cache's worth of overflow slows a task by the share `spill`. The axes
+    `within_first` stay whole until the first is down to 1: their cuts cost halos and save no more.
     """
     units = [-(-extent // granule) for extent, granule in zip(extents, granules, strict=True)]
 
@@ -69,7 +70,7 @@ def choose_box(
         options = [
             cut_along(current, axis)
             for axis, size in enumerate(current.box)
-            if size > granules[axis]
+            if size > granules[axis] and not (axis in within_first and current.box[0] > 1)
         ]
         if not options:
             break

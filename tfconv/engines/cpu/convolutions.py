@@ -19,6 +19,7 @@ from tfconv.engines.cpu.operations.epilogue import Epilogue
 from tfconv.engines.cpu.packing import Packing
 from tfconv.engines.cpu.pool import OWN, WORKSPACE, Operand, array
 from tfconv.engines.cpu.work import Work
+from tfconv.engines.protocol import Preparation
 
 _OWN_FILTER_BYTES = 2 << 20
 
@@ -31,7 +32,7 @@ def correlate(
     operands = epilogue.operands if epilogue else 2
     arena, placements, main = Arena(), [], []
     for (exact, y_offset, w_offset), plan in plans:
-        packed_at = arena.take(plan.packing.size, exact.compute.itemsize) if constant_filter else 0
+        packed_at = arena.take(_packed_bytes(plan.packing), 1) if constant_filter else 0
         placements.append(_Placement(plan.packing, w_offset * exact.dtype.itemsize, packed_at))
         y = array(operands, y_offset * exact.dtype.itemsize)
         main.append(plan.stage(exact, array(0), array(1, packed_at), y))
@@ -62,6 +63,11 @@ def filter_gradient(phase: Phase, plan: FilterGradient, setup: Sequence[Stage]) 
     return Work(plan.name, [*setup, *stages], 2, workspace_bytes)
 
 
+@functools.lru_cache(maxsize=256)
+def _packed_bytes(packing: Packing) -> int:
+    return packing.size * packing.filter.compute.itemsize
+
+
 def _with_packing(
     stage: Stage, packing: Packing, w: Operand, team: Team, workspace: Arena
 ) -> list[Stage]:
@@ -71,7 +77,7 @@ def _with_packing(
     cores can take longer than the whole convolution.
     """
     x, _, y = stage.operands
-    size = round_up(packing.size * packing.filter.compute.itemsize, CACHE_LINE)
+    size = round_up(_packed_bytes(packing), CACHE_LINE)
     packed = OWN._replace(byte=stage.scratch_bytes)
     prologue = packing.pack(w, packed)
     each_has = stage.cycles / min(team.threads, stage.tasks)
@@ -95,6 +101,7 @@ class _Packer:
     """The preparation of a constant filter."""
 
     placements: tuple[_Placement, ...]
+    size: int
     run: Callable[[np.ndarray], tuple[np.ndarray, ...]] = attrs.field(eq=False)
 
     def __call__(self, weights: np.ndarray, /) -> np.ndarray:
@@ -109,4 +116,26 @@ def _packer(placements: tuple[_Placement, ...], size: int, team: Team) -> _Packe
         for stage in packing.pack(array(0, in_filter), array(1, in_packed))
     ]
     kernel = Work("packing", stages, 1).kernel(team, allocator((size,), np.dtype(np.uint8)))
-    return _Packer(placements, kernel.run)
+    return _Packer(placements, size, kernel.run)
+
+
+class Packers:
+    """The packings that several plans want of one filter, side by side in one buffer."""
+
+    def __init__(self) -> None:
+        self._arena = Arena()
+        self._offsets: dict[_Packer, int] = {}
+
+    def offset(self, packer: Preparation) -> int:
+        assert isinstance(packer, _Packer)
+        if packer not in self._offsets:
+            self._offsets[packer] = self._arena.take(packer.size, 1)
+        return self._offsets[packer]
+
+    def joined(self, team: Team) -> Preparation:
+        placements = tuple(
+            placement._replace(in_packed=placement.in_packed + offset)
+            for packer, offset in self._offsets.items()
+            for placement in packer.placements
+        )
+        return _packer(placements, self._arena.size, team)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-from tfconv.engines.cpu import convolutions, correlation
+from tfconv.engines.cpu import chains, convolutions, correlation
 from tfconv.engines.cpu.algorithms.base import Forward
 from tfconv.engines.cpu.correlation import Phase
 from tfconv.engines.cpu.fourier import kernels as fourier
@@ -26,6 +26,7 @@ from tfconv.engines.host import HostEngine
 from tfconv.engines.protocol import Kernel
 from tfconv.graph.op import Op
 from tfconv.graph.spec import Spec, known
+from tfconv.lowering.bound import Chain
 from tfconv.ops.geometry import Convolution, Primitive
 
 
@@ -36,13 +37,27 @@ class CpuEngine(HostEngine):
         self.team = Team(machine or host(), min(threads or default_threads(), MOST_THREADS))
         self.planner = Planner(self.team, direct_only=algorithm == "direct")
         self._direct = Planner(self.team, direct_only=True)
+        self.cache_bytes = self.team.machine.cores * self.team.machine.l2_bytes
 
     def operation(self, op: Op, operands: Sequence[Spec]) -> Kernel:
         results = op.infer(operands)
-        work = dispatch.plan(op, operands, results, self.team.machine)
+        work = (
+            chains.chain([link.convolution for link in op.links], self.team, self._band)
+            if type(op) is Chain
+            else dispatch.plan(op, operands, results, self.team.machine)
+        )
         if work is None:
             return super().operation(op, operands)
         return work.kernel(self.team, *(allocator(known(r.shape), r.dtype) for r in results))
+
+    def _band(self, convolution: Convolution) -> Work:
+        alone = self.team._replace(threads=1)
+        phase = correlation.forward(convolution.geometry, convolution.dtype)
+        plan = Planner(alone, direct_only=True).forward(phase.correlation, constant_filter=True)
+        epilogue = Epilogue(convolution, alone.machine) if convolution.epilogue else None
+        return convolutions.correlate(
+            [(phase, plan)], alone, constant_filter=True, epilogue=epilogue
+        )
 
     def convolution(self, convolution: Convolution) -> Kernel:
         geometry, dtype = convolution.geometry, convolution.dtype

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import ctypes
 import functools
 import itertools
@@ -23,24 +24,34 @@ STACK_SCRATCH_BYTES = 12 << 10  # a job that needs no more may be called without
 _SLICE_CYCLES = 200_000_000  # Ctrl-C is looked for about this often
 
 
-class Table(int):
-    """The address of an array of integers, which keeps the array and any nested tables alive."""
+class Address(int):
+    """An address that keeps what it points to alive."""
 
-    array: np.ndarray
-    _nested: list[Table]
+    owns: object
 
     @classmethod
-    def of_array(cls, array: np.ndarray) -> Table:
-        array = np.ascontiguousarray(array, np.int64)
-        table = cls(array.ctypes.data)
-        table.array, table._nested = array, []
+    def of_code(cls, code: compiler.Code) -> Address:
+        address = cls(code.address)
+        address.owns = code
+        return address
+
+
+class Table(Address):
+    """An array of integers, with all that they point to."""
+
+    @classmethod
+    def of_array(cls, integers: np.ndarray) -> Table:
+        integers = np.ascontiguousarray(integers, np.int64)
+        table = cls(integers.ctypes.data)
+        table.owns = integers
         return table
 
     @classmethod
     def of(cls, *records: Iterable[int]) -> Table:
-        fields = [field for record in records for field in record]
-        table = cls.of_array(np.array(fields, np.int64))
-        table._nested = [field for field in fields if type(field) is cls]
+        fields = [*itertools.chain(*records)]
+        integers = array.array("q", fields)  # NumPy takes five times as long to tell an address
+        table = cls(integers.buffer_info()[0])
+        table.owns = integers, fields
         return table
 
 
@@ -93,15 +104,13 @@ class _Entry(Routine):
     run_tasks: pool.RunTasks = attrs.Factory(pool.RunTasks)
 
     def emit(self, k: Function, job: Pointer, arrays: Pointer, count: Int) -> Int:
-        def data(array: Pointer) -> Int:
-            return array.at_byte(self.data_offset)[0]
+        def data(ndarray: Pointer) -> Int:
+            return ndarray.at_byte(self.data_offset)[0]
 
         header = k.read(_Header, data(job).pointer())
         on_stack = k.local(STACK_SCRATCH_BYTES // 8).address()
         scratch = (count > header.arrays).select(data(arrays[count - 1].pointer()), on_stack)
-        addresses = k.local(pool.FIRST_ARRAY + pool.MOST_ARRAYS)
-        addresses[pool.WORKSPACE.buffer] = scratch
-        addresses[pool.ARRAYS.buffer] = (addresses + pool.FIRST_ARRAY).address()
+        addresses = pool.buffer_table(k, scratch)
         with k.loop(header.arrays) as number:
             addresses[pool.FIRST_ARRAY + number] = data(arrays[number].pointer())
         pool.start_workers(k, header.pool.pointer(), header.threads, header.worker)
@@ -174,49 +183,46 @@ class Team(NamedTuple):
     machine: Machine
     threads: int
 
+    def steps(self, stages: Sequence[Stage]) -> Table:
+        """For a task that runs stages itself."""
+        return Table.of(*map(self._step, stages))
+
+    def _step(self, stage: Stage, *, checks_signals: bool = False) -> Step[int]:
+        team = max(min(self.threads, stage.tasks, int(2 * stage.cycles / PARALLEL_CYCLES)), 1)
+        return Step(
+            task=Address.of_code(compiler.load(stage.routine, self.machine)),
+            parameters=stage.parameters,
+            operands=Table.of(*stage.operands, *[pool.WORKSPACE] * (3 - len(stage.operands))),
+            tasks=stage.tasks,
+            threads=team,
+            tasks_per_slice=team * math.ceil(stage.tasks * _SLICE_CYCLES / max(stage.cycles, 1)),
+            checks_signals=checks_signals,
+            prologue=self.steps(stage.prologue) if stage.prologue else 0,
+            prologue_steps=len(stage.prologue),
+            epilogue=self.steps([stage.epilogue]) if stage.epilogue else 0,
+        )
+
     def link(self, stages: Sequence[Stage], arrays: int, workspace_bytes: int = 0) -> Job:
-        machine, threads = self
-        method, worker = _runtime(machine)
-        codes: list[compiler.Code] = []
-
-        def step(stage: Stage, *, checks_signals: bool = False) -> Step[int]:
-            codes.append(code := compiler.load(stage.routine, machine))
-            team = max(min(threads, stage.tasks, int(2 * stage.cycles / PARALLEL_CYCLES)), 1)
-            return Step(
-                task=code.address,
-                parameters=stage.parameters,
-                operands=Table.of(*stage.operands, *[pool.WORKSPACE] * (3 - len(stage.operands))),
-                tasks=stage.tasks,
-                threads=team,
-                tasks_per_slice=team
-                * math.ceil(stage.tasks * _SLICE_CYCLES / max(stage.cycles, 1)),
-                checks_signals=checks_signals,
-                prologue=Table.of(*map(step, stage.prologue)) if stage.prologue else 0,
-                prologue_steps=len(stage.prologue),
-                epilogue=Table.of(step(stage.epilogue)) if stage.epilogue else 0,
-            )
-
+        method, worker = _runtime(self.machine)
         ends = [0.0, *itertools.accumulate(stage.cycles for stage in stages)]
         steps = [
-            step(stage, checks_signals=start // _SLICE_CYCLES < end // _SLICE_CYCLES)
+            self._step(stage, checks_signals=start // _SLICE_CYCLES < end // _SLICE_CYCLES)
             for stage, (start, end) in zip(stages, itertools.pairwise(ends), strict=True)
         ]
         team = max((step.threads for step in steps), default=1)
         scratch_bytes = max((stage.scratch_bytes for stage in stages), default=0)
         first_share = -(-workspace_bytes // CACHE_LINE) * CACHE_LINE
-        header = Table.of(
-            _Header(
-                arrays=arrays,
-                stages=Table.of(*steps),
-                stage_count=len(steps),
-                threads=team,
-                first_share=first_share,
-                scratch_bytes=scratch_bytes,
-                holds_gil=ends[-1] < _GIL_CYCLES,
-                pool=pool.ADDRESS,
-                worker=worker,
-            )
+        header = _Header(
+            arrays=arrays,
+            stages=Table.of(*steps),
+            stage_count=len(steps),
+            threads=team,
+            first_share=first_share,
+            scratch_bytes=scratch_bytes,
+            holds_gil=ends[-1] < _GIL_CYCLES,
+            pool=pool.ADDRESS,
+            worker=worker,
         )
-        job = header.array.view(_JobArray)
-        job.owns = (header, codes)
+        job = np.array(header, np.int64).view(_JobArray)
+        job.owns = header
         return Job(_new_function(method, job, None), first_share + team * scratch_bytes)

@@ -75,11 +75,11 @@ class Planner:
 
     def forward_candidates(self, c: Correlation, *, constant_filter: bool) -> Iterator[Forward]:
         machine = self.team.machine
-        yield Direct(c, machine)
+        yield Direct(c, machine, strict=self.direct_only)
         if self._suits_rows(c):
             yield Rows(c, machine)
         if c.inputs >= 4 and c.outputs <= 2.5 * machine.lanes(c.compute):
-            yield Direct(c, machine, dots=True)
+            yield Direct(c, machine, strict=self.direct_only, dots=True)
         if depthwise.applies(c, machine):
             yield depthwise.Depthwise(c, machine)
         if not self.direct_only:
@@ -90,7 +90,7 @@ class Planner:
 
     def gradient_candidates(self, c: Correlation) -> Iterator[FilterGradient]:
         machine = self.team.machine
-        yield DirectGradient(c, machine)
+        yield DirectGradient(c, machine, strict=self.direct_only)
         if self._suits_rows(c):
             yield RowsGradient(c, machine)
         if depthwise.applies(c, machine):

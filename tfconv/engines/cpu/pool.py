@@ -53,6 +53,14 @@ def array(number: int, byte: int = 0) -> Operand:
     return Operand(FIRST_ARRAY + number, byte)
 
 
+def buffer_table(k: Function, workspace: Int) -> Pointer:
+    """What `Operand.buffer` indexes. The arrays' addresses are left to fill in."""
+    addresses = k.local(FIRST_ARRAY + MOST_ARRAYS)
+    addresses[WORKSPACE.buffer] = workspace
+    addresses[ARRAYS.buffer] = (addresses + FIRST_ARRAY).address()
+    return addresses
+
+
 class Step(NamedTuple, Generic[N]):
     """Tasks to run, each as `task(parameters, index, own scratch, *three operands, ARRAYS)`."""
 

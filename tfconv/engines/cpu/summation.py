@@ -2,6 +2,7 @@
 
 Adding n terms in a row errs by at most n half-ulps of the sum of their magnitudes. The float32
 bound for direct sums, 1e-5, is 167 half-ulps, to be shared by a block and the total of the blocks.
+The default bound is ten times that, which allows longer blocks and keeps their totals in float32.
 """
 
 from __future__ import annotations
@@ -11,9 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tfconv.engines.cpu.correlation import DOUBLE
+from tfconv.engines.cpu.machine import Machine
 
 BLOCK = 128
 BUDGET = 164
+DEFAULT_BUDGET = 1000
 
 
 class Summation(NamedTuple):
@@ -30,6 +33,11 @@ def summation(terms: int, dtype: np.dtype) -> Summation:
     return Summation(BLOCK, DOUBLE)
 
 
-def totals_for(blocks: int, dtype: np.dtype) -> np.dtype:
-    """The dtype in which to add up this many blocks of BLOCK terms."""
-    return dtype if BLOCK + blocks <= BUDGET else DOUBLE
+def totals_for(blocks: int, dtype: np.dtype, block: int = BLOCK, budget: int = BUDGET) -> np.dtype:
+    """The dtype in which to add up this many blocks."""
+    return dtype if block + blocks <= budget else DOUBLE
+
+
+def default_block(machine: Machine, row_bytes: int) -> int:
+    """Under the default bound: as many terms as keep a panel in half of the level-1 cache."""
+    return min(max(machine.l1_bytes // 2 // row_bytes // 32 * 32, BLOCK), 2 * BLOCK)

@@ -64,7 +64,11 @@ class Algorithm(abc.ABC):
         return plan
 
     def _choose_box(self, threads: int) -> tuple[tuple[int, ...], float]:
-        return choose_box(self.extents, self.granules, self.cost, threads, self.spill)
+        return self._search(self.extents, threads)
+
+    def _search(self, extents: Sequence[int], threads: int) -> tuple[tuple[int, ...], float]:
+        spatial = range(1, self.rank)
+        return choose_box(extents, self.granules, self.cost, threads, self.spill, spatial)
 
     def extents_for(self, exact: Correlation) -> tuple[int, ...]:
         return exact.positions + self.extents[self.rank :]
@@ -183,7 +187,7 @@ class FilterGradient(Algorithm):
         share = round_up(-(-channels // threads), self.granules[-1])
         if adding < 0.03 * work or share >= channels:
             return box, work
-        narrow, each = choose_box((*others, share), self.granules, self.cost, 1, self.spill)
+        narrow, each = self._search((*others, share), 1)
         shared = each * channels / share
         return (narrow, shared) if each * threads < work + adding else (box, work)
 

@@ -27,7 +27,7 @@ from tfconv.engines.cpu.routines.product import (
     prefetch_streams,
     product_for,
 )
-from tfconv.engines.cpu.summation import summation
+from tfconv.engines.cpu.summation import DEFAULT_BUDGET, default_block, summation, totals_for
 
 
 def compact_spreads(correlation: Correlation, box: Sequence[int]) -> list[Spread]:
@@ -56,8 +56,13 @@ class _Parameters(NamedTuple, Generic[N]):
 class Direct(PanelForward):
     name = "direct"
 
-    def __init__(self, correlation: Correlation, machine: Machine, *, dots: bool = False) -> None:
-        """With `dots`, vectors run along the inputs, which suits few outputs."""
+    def __init__(
+        self, correlation: Correlation, machine: Machine, *, strict: bool, dots: bool = False
+    ) -> None:
+        """`strict` asks for the bound of `algorithm="direct"`.
+
+        With `dots`, vectors run along the inputs, which suits few outputs.
+        """
         super().__init__(correlation, machine)
         c = correlation
         self.depth = machine.lanes(c.compute, c.inputs) if dots else 1  # the inputs in one term
@@ -67,6 +72,11 @@ class Direct(PanelForward):
             self.name = "direct by dot products"
             self.product = dots_for(machine, c.compute, totals, c.outputs, self.depth)
         else:
+            self.product = product_for(machine, c.compute, totals, c.outputs)
+        if not (strict or dots):
+            self.block = default_block(machine, self.product.width * self.itemsize)
+            blocks = -(-self.terms // self.block)
+            totals = totals_for(blocks, c.compute, self.block, DEFAULT_BUDGET)
             self.product = product_for(machine, c.compute, totals, c.outputs)
         self.planar = is_planar(c) and not dots
         self.in_place = (c.y_channel_step == 1 or c.outputs == 1) and totals == c.dtype

@@ -22,7 +22,7 @@ from tfconv.engines.cpu.packing import Filter, Panels
 from tfconv.engines.cpu.patch import Layout, Patch, Spread, Transfer
 from tfconv.engines.cpu.pool import Operand
 from tfconv.engines.cpu.routines.product import Factors, Product, prefetch_streams, product_for
-from tfconv.engines.cpu.summation import BLOCK, totals_for
+from tfconv.engines.cpu.summation import BLOCK, BUDGET, DEFAULT_BUDGET, default_block, totals_for
 
 
 class _Parameters(NamedTuple, Generic[N]):
@@ -30,6 +30,7 @@ class _Parameters(NamedTuple, Generic[N]):
     outputs: N
     taps: N
     chunk: N
+    block: N
     rows: N  # for a whole chunk of the inputs
     last_rows: N
     panel_size: N
@@ -46,10 +47,12 @@ class DirectGradient(FilterGradient):
     name = "direct"
     spill = 0.04
 
-    def __init__(self, correlation: Correlation, machine: Machine) -> None:
+    def __init__(self, correlation: Correlation, machine: Machine, *, strict: bool) -> None:
         super().__init__(correlation, machine)
         c = correlation
         self.product = product_for(machine, c.compute, c.compute, c.outputs)
+        self.block = BLOCK if strict else default_block(machine, self.product.width * self.itemsize)
+        self.budget = BUDGET if strict else DEFAULT_BUDGET
         self.extents = (*c.positions, c.groups, c.inputs, c.outputs)
         self.granules = (*[1] * self.rank, 1, 16, self.product.width)
         # Every panel reads all of x along its pixels, so with many panels transposing it pays.
@@ -61,8 +64,8 @@ class DirectGradient(FilterGradient):
         gather, x_bytes = self.x_cycles(compact_spreads(c, box), box, inputs, planar=self.planar)
         gather_dy, dy_bytes = self.y_cycles(box, outputs, planar=False)
         w_bytes = c.taps * inputs * outputs * self.itemsize
-        product = self.product.cycles(c.taps * inputs, pixels, outputs, BLOCK)
-        product += math.ceil(pixels / BLOCK) * w_bytes / 30
+        product = self.product.cycles(c.taps * inputs, pixels, outputs, self.block)
+        product += math.ceil(pixels / self.block) * w_bytes / 30
         cycles = groups * (gather + gather_dy + product) + pixels
         return Cost.of(self.machine, cycles, x_bytes + dy_bytes + w_bytes / 2 + 8 * pixels)
 
@@ -87,6 +90,7 @@ class DirectGradient(FilterGradient):
                 outputs=c.outputs,
                 taps=c.taps,
                 chunk=inputs,
+                block=self.block,
                 rows=rows(inputs),
                 last_rows=rows(c.inputs % inputs),
                 panel_size=packing.panel_size,
@@ -103,8 +107,8 @@ class DirectGradient(FilterGradient):
     ) -> Stages:
         c = self.correlation
         split = partials.Split.of(self, exact, self.packing.size, c.compute)
-        blocks = split.boxes_per_part * math.ceil(math.prod(self.box[: self.rank]) / BLOCK)
-        totals = totals_for(blocks, c.compute)
+        blocks = split.boxes_per_part * math.ceil(math.prod(self.box[: self.rank]) / self.block)
+        totals = totals_for(blocks, c.compute, self.block, self.budget)
         product = product_for(
             self.machine, c.compute, totals, round_up(c.outputs, self.product.whole.lanes)
         )
@@ -154,7 +158,8 @@ class _GradientTask(Routine):
                 )
                 factors = Factors(
                     patch, rows, inputs * p.taps, terms, volume(box.counts), dy_patch, p.dy_pitch,
-                    totals + group * p.group_size, accumulate=earlier, block=BLOCK, streams=streams,
+                    totals + group * p.group_size, accumulate=earlier, block=p.block,
+                    streams=streams,
                 )  # fmt: skip
                 self.product.call(
                     k, factors, outputs.ceil_div(panel.lanes) * panel.lanes, width, p.panel_size

@@ -144,7 +144,9 @@ class Tiled(Algorithm):
     @property
     def cycles(self) -> float:
         # Its many streams suffer more from a busy cache, and it takes longer to compile.
-        return 1.08 * super().cycles
+        # Strides multiply the points, and so the streams.
+        is_strided = any(axis.stride > 1 for axis in self.correlation.axes)
+        return (1.18 if is_strided else 1.08) * super().cycles
 
     @property
     def signs(self) -> tuple[Signs, Signs]:

@@ -56,13 +56,13 @@ class WinogradGradient(Tiled, FilterGradient):
     takes the tiles that the guard refuses. Its last cell is not 0 if a point met a negative value.
     """
 
-    spill = 0.006
+    spill = 0.016
 
     def __init__(self, correlation: Correlation, machine: Machine, tiling: Tiling) -> None:
         super().__init__(correlation, machine, tiling)
         c = correlation
         self.extents = (*c.positions, c.groups, c.inputs, c.outputs)
-        self.granules = (*self.tile_spans, 1, 16, self.product.width)
+        self.granules = (*self.tile_spans, 1, 16 if c.inputs < 128 else 64, self.product.width)
         self.planes = tiling.points + c.taps
 
     @property
@@ -89,7 +89,7 @@ class WinogradGradient(Tiled, FilterGradient):
             points * itemsize * n for n in (tiles * (inputs + outputs), inputs * outputs)
         )
         cycles = groups * (x_cycles + dy_cycles + products + (total_bytes + slot_bytes) / 16)
-        return Cost.of(self.machine, cycles, x_bytes + dy_bytes + slot_bytes + 3 * total_bytes)
+        return Cost.of(self.machine, cycles, x_bytes + dy_bytes + slot_bytes + 0.7 * total_bytes)
 
     def lay_out(self) -> None:
         c, (*counts, _, inputs, outputs), width = self.correlation, self.box, self.product.width

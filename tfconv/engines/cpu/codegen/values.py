@@ -262,7 +262,13 @@ class Vec(Value):
 
     def canonical(self) -> Vec:
         """With one NaN for all. Which one a sum keeps follows the order of an FMA's registers."""
-        return self.is_nan().select(self.filled(float("nan")), self)
+        return self.nan_where(self.is_nan())
+
+    def nan_where(self, condition: Bool) -> Vec:
+        """All bits set spell a NaN, and setting them is cheaper than a blend."""
+        bits = self.view(bits_dtype(self.dtype))
+        mask = self.emitter.builder.sext(condition.raw, bits.raw.type)
+        return (bits | bits.like(mask)).view(self.dtype)
 
     def _compare(self, relation: str, other: Vec | float) -> Bool:
         builder = self.emitter.builder

@@ -22,11 +22,11 @@ _ERFC_CENTRE, _ERFC_END = 3.0, 26.5
 
 
 def maximum(a: Vec, b: Vec) -> Vec:
-    return b.is_nan().select(b, a.max(b))
+    return a.max(b).nan_where(b.is_nan())
 
 
 def minimum(a: Vec, b: Vec) -> Vec:
-    return b.is_nan().select(b, a.min(b))
+    return a.min(b).nan_where(b.is_nan())
 
 
 def sign(x: Vec) -> Vec:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from tfconv.graph.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
@@ -21,8 +21,20 @@ def gradients(ys: Any, xs: Any, grad_ys: Any = None) -> Any:
     their cells; None stands for ones. An x that no y depends on gets zeros. The results are
     ordinary tensors, so they can be differentiated in turn.
     """
-    targets, sources = _tensors(ys, "ys"), _tensors(xs, "xs")
-    nodes = ordered(target.node for target in targets)
+    sources = _tensors(xs, "xs")
+    totals = backpropagate(ys, sources, grad_ys)
+    return unflatten(xs, [_total(totals, source) for source in sources])
+
+
+def backpropagate(
+    ys: Any, sources: Sequence[Tensor], grad_ys: Any = None, cut: Container[Tensor] = ()
+) -> dict[Tensor, Tensor]:
+    """The gradient for each tensor on a differentiable path from a source to a y, and no other.
+
+    No path goes through a tensor in `cut`.
+    """
+    targets = _tensors(ys, "ys")
+    nodes = ordered((target.node for target in targets if target not in cut), cut)
     varying = _varying(nodes, sources)
     totals: dict[Tensor, Tensor] = {}
 
@@ -33,7 +45,7 @@ def gradients(ys: Any, xs: Any, grad_ys: Any = None) -> Any:
     for target, weight in zip(targets, _weights(ys, grad_ys), strict=True):
         accumulate(target, _seed(target, weight))
     for node in reversed(nodes):
-        outputs = _outputs(node)
+        outputs = node.outputs
         if not node.op.differentiable or not any(output in totals for output in outputs):
             continue
         upstream = [_total(totals, output) for output in outputs]
@@ -47,7 +59,7 @@ def gradients(ys: Any, xs: Any, grad_ys: Any = None) -> Any:
                 )
             if (gradient := node.op.gradient(node, index, *upstream)) is not None:
                 accumulate(operand, gradient)
-    return unflatten(xs, [_total(totals, source) for source in sources])
+    return totals
 
 
 def _tensors(nest: Any, name: str) -> list[Tensor]:
@@ -66,16 +78,12 @@ def _tensors(nest: Any, name: str) -> list[Tensor]:
     return tensors
 
 
-def _outputs(node: Node) -> list[Tensor]:
-    return [node.output(index) for index in range(len(node.specs))]
-
-
 def _varying(nodes: Sequence[Node], sources: Sequence[Tensor]) -> set[Tensor]:
     """The tensors that depend smoothly on a source: no other needs a gradient."""
     varying = set(sources)
     for node in nodes:
         if node.op.differentiable and not varying.isdisjoint(node.inputs):
-            varying.update(output for output in _outputs(node) if output.dtype.kind in "fc")
+            varying.update(output for output in node.outputs if output.dtype.kind in "fc")
     return varying
 
 

@@ -17,6 +17,7 @@ from tfconv.lowering.flow import Flow
 from tfconv.lowering.lifetimes import Lifetimes
 from tfconv.lowering.program import Instruction, Program
 from tfconv.lowering.rewrites import rewrite
+from tfconv.lowering.schedule import update_in_place
 from tfconv.ops.geometry import Primitive
 
 
@@ -65,11 +66,14 @@ class Binding(NamedTuple):
     arena_bytes: int
     # The most bytes of results and other intermediates that are alive at once.
     allocated_bytes: int
+    # For each result of the last steps, which are `Update`s, the number of the update that it is.
+    in_place: dict[int, int]
 
 
 def bind(program: Program, arguments: Sequence[Spec], engine: Engine) -> Binding:
     flow = Flow(program, arguments, engine.cache_bytes)
     rewrite(flow)
+    in_place = update_in_place(flow, program) if program.updates and engine.updates_in_place else {}
     fixed = flow.prepared()
     each_run = [each for each in flow.instructions if fixed.isdisjoint(each.outputs)]
     lifetimes = Lifetimes(each_run, flow.outputs, flow.specs)
@@ -95,7 +99,8 @@ def bind(program: Program, arguments: Sequence[Spec], engine: Engine) -> Binding
         _outputs(flow.outputs, lifetimes),
         offsets,
         arena_bytes,
-        max(lifetimes.bytes_alive(ignored=offsets), default=0),
+        max(lifetimes.bytes_alive(ignored={*offsets, *in_place}), default=0),
+        in_place,
     )
 
 

@@ -8,12 +8,13 @@ from typing import NamedTuple
 from tfconv.binding import Binding, Step
 from tfconv.graph.memory import format_bytes
 from tfconv.interpreter import Interpreter
-from tfconv.lowering.bound import Chain, Convolve, View
+from tfconv.lowering.bound import Chain, Convolve, FusedSum, Update, View
 from tfconv.ops.expression import Expression
 from tfconv.ops.fused import Fused
 
 _HEADINGS = ("step", "op", "operands", "result", "algorithm", "FLOPs", "bytes")
 _FUNCTIONS_SHOWN = 8
+_FUSED_KINDS = {Fused: "fused", FusedSum: "sum of", Update: "update in place"}
 
 
 class MemoryUse(NamedTuple):
@@ -72,7 +73,9 @@ def title(step: Step) -> str:
     op = step.op
     if isinstance(op, Chain | Convolve):
         return "; ".join(map(_link_title, op.links))
-    return f"fused: {_functions(op.expression)}" if type(op) is Fused else op.kind
+    if isinstance(op, Fused | FusedSum):
+        return f"{_FUSED_KINDS[type(op)]}: {_functions(op.expression)}"
+    return op.kind
 
 
 def flops(step: Step) -> int:

@@ -14,8 +14,10 @@ from tfconv.binding import Binding, Output, Step
 from tfconv.engines.host import HostEngine
 from tfconv.engines.protocol import Buffer, Engine, Preparation
 from tfconv.graph.snapshot import Snapshot
+from tfconv.lowering.bound import Update
 from tfconv.lowering.lower import Lowered
-from tfconv.variables import State
+from tfconv.ops.state import Variable
+from tfconv.variables import Calls, State
 from tfconv.weights import WeightCache, Weights
 
 # Takes feeds that are C-ordered, aligned, native and of the binding's shapes. Returns the only
@@ -59,6 +61,12 @@ class Interpreter:
             _call(step, released, binding.offsets)
             for step, released in zip(binding.steps, binding.released, strict=True)
         ]
+        self._writes = [
+            (step.kernel.write, operator.itemgetter(*step.inputs, *step.outputs))
+            for step in binding.steps
+            if type(step.op) is Update
+        ]
+        self._before_updates = self.calls[: len(self.calls) - len(self._writes)]
         program = binding.program
         self._engine, self._state, self._cache = runtime
         self._constants = dict(zip(program.constants, lowered.constants, strict=True))
@@ -92,6 +100,15 @@ class Interpreter:
         self, feeds: Sequence[np.ndarray], calls: Sequence[Call], step: int
     ) -> list[np.ndarray | None]:
         """The binding's outputs, which belong to the caller. It changes no variable."""
+        slots, arena = self._execute(feeds, calls, step)
+        if arena is not None:
+            self._engine.return_arena(arena)
+        return [output and self._export(slots, output) for output in self.binding.outputs]
+
+    def _execute(
+        self, feeds: Sequence[np.ndarray], calls: Sequence[Call], step: int
+    ) -> tuple[list[Buffer], Buffer | None]:
+        """The slots after the calls, and the arena that some of them lie in."""
         engine, binding = self._engine, self.binding
         values = self._state.read(self._variables)
         slots = self._load(values).slots.copy()
@@ -112,21 +129,44 @@ class Interpreter:
                 slots[target] = function(*arguments(slots))
             for slot in released:
                 slots[slot] = None
-
-        if arena is not None:
-            engine.return_arena(arena)
-        return [output and self._export(slots[output.slot], output) for output in binding.outputs]
+        return slots, arena
 
     def _run(self, feeds: tuple[np.ndarray, ...]) -> Any:
         results = self.compute(feeds, self.calls, self._draw_step())
         return results[0] if len(results) == 1 else results
 
     def _run_and_commit(self, feeds: tuple[np.ndarray, ...]) -> Any:
-        with self._state.update_lock:
-            outputs: list[Any] = self.compute(feeds, self.calls, self._draw_step())
-            results = outputs[len(self._assigned) :]
-            self._state.commit(zip(self._assigned, map(Snapshot, outputs), strict=False))
-        return results[0] if len(results) == 1 else results
+        state, in_place, count = self._state, self.binding.in_place, len(self._assigned)
+        with state.update_lock:
+            slots, arena = self._execute(feeds, self._before_updates, self._draw_step())
+            outputs = [
+                None if not output or output.slot in in_place else self._export(slots, output)
+                for output in self.binding.outputs
+            ]
+            updates = [
+                (variable, Snapshot(value))
+                for variable, value in zip(self._assigned, outputs, strict=False)
+                if value is not None
+            ]
+            if in_place:
+                self._overwrite(slots, updates)
+            else:
+                state.commit(updates)
+            if arena is not None:
+                self._engine.return_arena(arena)
+        return outputs[count] if len(outputs) == count + 1 else outputs[count:]
+
+    def _overwrite(self, slots: list[Buffer], updates: list[tuple[Variable, Snapshot]]) -> None:
+        in_place = self.binding.in_place
+        for number in in_place.values():
+            slots[self._assigned_slots[number]] = None  # or this run would count as a reader
+
+        def writes(memories: list[np.ndarray]) -> Calls:
+            for (result, number), memory in zip(in_place.items(), memories, strict=True):
+                slots[self._assigned_slots[number]] = slots[result] = memory
+            return [(write, *pick(slots)) for write, pick in self._writes]
+
+        self._state.overwrite([self._assigned[n] for n in in_place.values()], writes, updates)
 
     def _draw_step(self) -> int:
         return self._state.next_step() if self.binding.program.step else 0
@@ -144,8 +184,8 @@ class Interpreter:
             loaded = self._loaded = _Loaded(versions, slots, weights, watchers)
         return loaded
 
-    def _export(self, buffer: Buffer, output: Output) -> np.ndarray:
-        array = self._engine.export_array(buffer)
+    def _export(self, slots: list[Buffer], output: Output) -> np.ndarray:
+        array = self._engine.export_array(slots[output.slot])
         return array.copy() if output.shared else array
 
 

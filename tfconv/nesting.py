@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
+
+from tfconv.graph.errors import ArgumentError, ArgumentTypeError
+from tfconv.graph.names import UniqueNames
+from tfconv.graph.tensor import Tensor
+
+Tensors = Tensor | Sequence[Tensor] | Mapping[str, Tensor]
 
 
 def flatten(nest: Any) -> list[Any]:
@@ -26,3 +32,20 @@ def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
     if isinstance(nest, Mapping):
         return {key: map_leaves(function, item) for key, item in nest.items()}
     return function(nest)
+
+
+def named_tensors(tensors: Tensors, what: str, names: UniqueNames) -> dict[str, Tensor]:
+    """By a dict's keys, or else by their own names, made unique."""
+    listed = tensors if isinstance(tensors, list | tuple) else [tensors]
+    pairs = tensors.items() if isinstance(tensors, Mapping) else [(None, t) for t in listed]
+    named = {}
+    for given, tensor in pairs:
+        if not isinstance(tensor, Tensor) or not isinstance(given, str | None) or given == "":
+            raise ArgumentTypeError(
+                f"{what} must be a tensor, a list of them or a dict of them by name"
+            )
+        name = names.claim(given or tensor.name)
+        if given not in (None, name):
+            raise ArgumentError(f"{what}: the name {given!r} is already taken")
+        named[name] = tensor
+    return named

@@ -14,9 +14,9 @@ from numpy.typing import ArrayLike
 from tfconv.engines import create_engine
 from tfconv.executable import BindingCache, Executable
 from tfconv.explain import MemoryUse, describe, memory_use
-from tfconv.graph.arrays import as_integer
+from tfconv.graph.arrays import as_array, as_integer, conform
 from tfconv.graph.cache import BoundedCache
-from tfconv.graph.errors import ArgumentError, ArgumentTypeError, ClosedSessionError
+from tfconv.graph.errors import ArgumentError, ArgumentTypeError, ClosedSessionError, ShapeError
 from tfconv.graph.snapshot import Snapshot
 from tfconv.graph.tensor import Node, Tensor
 from tfconv.interpreter import Interpreter, Runtime
@@ -110,6 +110,24 @@ class Session:
         ops = [as_variable(each, "read: each variable") for each in variables]
         self._initialise(ops)
         return [value.array.view() for value in self._open().state.read(ops)]
+
+    def write(self, values: Feeds) -> None:
+        """Gives variables copies of these arrays: all of them, or none if one does not fit."""
+        updates = []
+        for tensor, value in _checked_feeds(values).items():
+            variable = as_variable(tensor, "write: each key")
+            what = f"write: the value for {tensor.name!r}"
+            array = conform(as_array(value, what), tensor.dtype, what, copy=True)
+            if array.shape != tensor.spec.shape:
+                raise ShapeError(
+                    f"{what} has shape {list(array.shape)}, but the variable's is "
+                    f"{list(tensor.spec.shape)}"
+                )
+            updates.append((variable, Snapshot(array)))
+        state = self._open().state
+        self._initialise([variable for variable, _ in updates])
+        with state.update_lock:
+            state.commit(updates)
 
     @property
     def step(self) -> int:

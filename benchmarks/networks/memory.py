@@ -29,17 +29,21 @@ def measure(name: str, settings: Settings, network: Network, folder: Path) -> Us
     """
     worker.load(name, settings, WARM_UP, folder)()
     run = worker.load(name, settings, network, folder)
-    loaded, weights = _settled_bytes(), _weight_bytes()
+    loaded, weights = settled_bytes(), _weight_bytes()
     run()
     packed = _weight_bytes() - weights
-    _settled_bytes()
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+    reset_peak()
     run()
     run()
     return Usage(memory_of(os.getpid(), "VmHWM") - loaded - packed, packed)
 
 
-def _settled_bytes() -> int:
+def reset_peak() -> None:
+    settled_bytes()
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+def settled_bytes() -> int:
     """Resident bytes, once the allocator has given back what is free."""
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)

@@ -35,7 +35,9 @@ class Features(NamedTuple):
 class Layers:
     """Collects the nodes and weights of a network with `rank` spatial axes."""
 
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int, *, normalised: bool = False) -> None:
+        """If `normalised`, a batch normalisation takes the place of each convolution's bias."""
+        self._normalised = normalised
         self.nodes: list[onnx.NodeProto] = []
         self.weights: list[onnx.TensorProto] = []
         self._rank, self._random = rank, np.random.default_rng(0)
@@ -57,6 +59,10 @@ class Layers:
         shape = (channels, x.channels // groups, *[taps] * self._rank)
         parameters = self._parameters(shape, channels, gain / math.prod(shape[1:]))
         window = self._window(taps, stride, taps // 2)
+        if self._normalised:
+            y = self.node("Conv", x, parameters[0], channels=channels, group=groups, **window)
+            vectors = (np.full(channels, value, "float32") for value in (1, 0, 0, 1))
+            return self.node("BatchNormalization", y, *map(self._weight, vectors))
         return self.node("Conv", x, *parameters, channels=channels, group=groups, **window)
 
     def up(self, x: Features, channels: int) -> Features:
@@ -147,7 +153,7 @@ ARCHITECTURES: dict[str, Callable[[Layers, Features], Features]] = {
 
 def build(network: Network) -> onnx.ModelProto:
     shape = network.input_shape
-    net = Layers(len(shape) - 2)
+    net = Layers(len(shape) - 2, normalised=network.normalised)
     result = ARCHITECTURES[network.architecture](net, Features("input", shape[1]))
     graph = helper.make_graph(
         net.nodes,

@@ -26,6 +26,9 @@ def _operation(node: onnx.NodeProto, rank: int) -> Callable[..., torch.Tensor]:
         "Conv": spatial("conv", groups=options.get("group")),
         "ConvTranspose": spatial("conv_transpose"),
         "MaxPool": spatial("max_pool", kernel_size=options.get("kernel_shape")),
+        "BatchNormalization": lambda x, scale, offset, mean, variance: functional.batch_norm(
+            x, mean, variance, scale, offset, training=True
+        ),
         "Relu": torch.relu_,
         "Clip": lambda x, low, high: functional.hardtanh_(x, low.item(), high.item()),
         "Add": torch.Tensor.add_,
@@ -37,31 +40,36 @@ def _operation(node: onnx.NodeProto, rank: int) -> Callable[..., torch.Tensor]:
     return operations[node.op_type]
 
 
-def _load(path: Path, batch: np.ndarray, channels_last: bool) -> Callable[[], torch.Tensor]:
-    rank = batch.ndim - 2
-    memory_format = CHANNELS_LAST[rank] if channels_last else torch.contiguous_format
+class Module:
+    """A model with its input. Calling it gives its result."""
 
-    def tensor(array: np.ndarray) -> torch.Tensor:
-        plain = torch.tensor(array)
-        return plain.clone(memory_format=memory_format) if array.ndim == batch.ndim else plain
+    def __init__(self, path: Path, batch: np.ndarray, channels_last: bool) -> None:
+        rank = batch.ndim - 2
+        memory_format = CHANNELS_LAST[rank] if channels_last else torch.contiguous_format
 
-    graph = onnx.load(path).graph
-    given = {weight.name: tensor(numpy_helper.to_array(weight)) for weight in graph.initializer}
-    given["input"] = tensor(batch)
-    last_reader = {name: node.name for node in graph.node for name in node.input}
-    steps = [(_operation(node, rank), list(node.input), node.name) for node in graph.node]
+        def tensor(array: np.ndarray) -> torch.Tensor:
+            plain = torch.tensor(array)
+            return plain.clone(memory_format=memory_format) if array.ndim == batch.ndim else plain
 
-    def run() -> torch.Tensor:
-        values = dict(given)
-        for operation, inputs, name in steps:
-            operands = [values.pop(i) if last_reader[i] == name else values[i] for i in inputs]
+        graph = onnx.load(path).graph
+        self._given = {w.name: tensor(numpy_helper.to_array(w)) for w in graph.initializer}
+        self._given["input"] = tensor(batch)
+        learned = (node for node in graph.node if node.op_type not in ("Add", "Clip", "Concat"))
+        self.parameters = [self._given[name] for node in learned for name in node.input[1:3]]
+        self._last_reader = {name: node.name for node in graph.node for name in node.input}
+        self._steps = [(_operation(node, rank), list(node.input), node.name) for node in graph.node]
+
+    def __call__(self) -> torch.Tensor:
+        values = dict(self._given)
+        for operation, inputs, name in self._steps:
+            operands = [
+                values.pop(i) if self._last_reader[i] == name else values[i] for i in inputs
+            ]
             values[name] = operation(*operands)
         return values[name]
 
-    return run
-
 
 VARIANTS: dict[str, Callable[[Path, np.ndarray], Callable[[], Any]]] = {
-    "channels last": functools.partial(_load, channels_last=True),
-    "channels first": functools.partial(_load, channels_last=False),
+    "channels last": functools.partial(Module, channels_last=True),
+    "channels first": functools.partial(Module, channels_last=False),
 }

@@ -10,6 +10,7 @@ class Network:
     architecture: str
     # Channels first, as ONNX has it.
     input_shape: tuple[int, ...]
+    normalised: bool = False
 
     def __str__(self) -> str:
         return self.label
@@ -24,5 +25,6 @@ NETWORKS = (
     Network("unet", "unet", (1, 1, 256, 256)),
     Network("unet3d", "unet3d", (1, 1, 48, 48, 48)),
 )
+TRAINING = (*NETWORKS, Network("resnet18-batchnorm", "resnet18", (8, 3, 224, 224), normalised=True))
 # Loads a library's own code before its memory is measured.
 WARM_UP = Network("warm-up", "tiny", (1, 1, 16, 16))

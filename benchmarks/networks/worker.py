@@ -19,7 +19,7 @@ from benchmarks.timing import time_once, time_warm
 
 def write_data(network: Network, folder: Path) -> None:
     """Saves the model, its input and ONNX Runtime's result for every contender to read."""
-    onnx.save(models.build(network), _model_path(network, folder))
+    onnx.save(models.build(network), model_path(network, folder))
     result = load(runtimes.ONNX_RUNTIME, Settings(threads=1), network, folder)()
     np.save(folder / "exact.npy", result)
 
@@ -28,7 +28,7 @@ def load(
     name: str, settings: Settings, network: Network, folder: Path, variant: str = "plain"
 ) -> Callable[[], Any]:
     loader = runtimes.variants(name, settings)[variant]
-    return loader(_model_path(network, folder), _input(network))
+    return loader(model_path(network, folder), input_of(network))
 
 
 def list_variants(name: str, settings: Settings, network: Network) -> list[str]:
@@ -47,7 +47,7 @@ def first_result_seconds(settings: Settings, network: Network, folder: Path) -> 
     """From the file to a result, in a process that has only imported tfconv."""
     import tfconv.interop.onnx  # noqa: F401
 
-    _input(network)
+    input_of(network)
     start = time.perf_counter()
     load(TFCONV, settings, network, folder)()
     return time.perf_counter() - start
@@ -56,15 +56,15 @@ def first_result_seconds(settings: Settings, network: Network, folder: Path) -> 
 def profile(settings: Settings, network: Network, folder: Path) -> str:
     from tfconv.interop.onnx import load
 
-    model = load(_model_path(network, folder))
+    model = load(model_path(network, folder))
     session = contenders.load(TFCONV, settings).session
-    return str(session.profile(model.outputs, {model.inputs["input"]: _input(network)}))
+    return str(session.profile(model.outputs, {model.inputs["input"]: input_of(network)}))
 
 
-def _model_path(network: Network, folder: Path) -> Path:
+def model_path(network: Network, folder: Path) -> Path:
     return folder / f"{network.label}.onnx"
 
 
 @functools.cache
-def _input(network: Network) -> np.ndarray:
+def input_of(network: Network) -> np.ndarray:
     return np.random.default_rng(1).standard_normal(network.input_shape, "float32")

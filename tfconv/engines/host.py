@@ -11,9 +11,9 @@ from typing import Self
 import numpy as np
 
 from tfconv.engines.protocol import Kernel
+from tfconv.graph.memory import aligned
 from tfconv.graph.op import Op
 from tfconv.graph.spec import Spec, known
-from tfconv.lowering.arena import ALIGNMENT
 from tfconv.ops.geometry import Convolution
 
 _SPARE_ARENAS = 4
@@ -23,6 +23,7 @@ class HostEngine(abc.ABC):
     """An engine whose buffers are the arrays themselves, so the interpreter may pass them as is."""
 
     cache_bytes = math.inf
+    updates_in_place = False
     # Touching fresh pages takes as long as many a kernel, so arenas are reused. One is out of this
     # stack while in use, which makes it safe from threads, signal handlers and forks with no lock.
     _spare_arenas: collections.deque[np.ndarray]
@@ -48,8 +49,7 @@ class HostEngine(abc.ABC):
             del arena
         except IndexError:
             pass
-        memory = np.empty(size + ALIGNMENT, np.uint8)
-        return memory[-memory.ctypes.data % ALIGNMENT :][:size]
+        return aligned((size,), np.dtype(np.uint8))
 
     def place(self, arena: np.ndarray, offset: int, spec: Spec) -> np.ndarray:
         return np.ndarray(known(spec.shape), spec.dtype, arena, offset)

@@ -43,6 +43,8 @@ class Kernel:
 class Engine(Protocol):
     # What its cores' own caches hold between them. Infinite if it gains nothing from chains.
     cache_bytes: float
+    # Whether it has kernels for `Update`.
+    updates_in_place: bool
 
     def import_array(self, array: np.ndarray) -> Buffer:
         """A buffer for a C-ordered, aligned, native array. It may share the array's memory."""

@@ -34,6 +34,18 @@ def as_number(value: Any, what: str) -> float:
     raise ArgumentTypeError(f"{what} must be a number, not {reprlib.repr(value)}")
 
 
+def as_fraction(value: Any, what: str) -> float:
+    if not 0 <= (number := as_number(value, what)) < 1:
+        raise ArgumentError(f"{what} must be at least 0 and less than 1, not {number}")
+    return number
+
+
+def as_count(value: Any, what: str) -> int:
+    if (count := as_integer(value, what)) < 1:
+        raise ArgumentError(f"{what} must be at least 1, not {count}")
+    return count
+
+
 def as_choice(value: object, choices: Collection[str], what: str) -> str:
     if isinstance(value, str) and value.lower() in choices:
         return value.lower()

@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
+import math
 import os
 from pathlib import Path
 
+import numpy as np
+
 from tfconv.graph.errors import OutOfMemoryError
+
+ALIGNMENT = 64
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _ADDRESS_SPACE = 2**47
@@ -38,3 +44,10 @@ def out_of_memory(what: str, count: int) -> OutOfMemoryError:
         f"{what} needs {format_bytes(count)}, but this machine has "
         f"{format_bytes(memory_limit())} of memory; check the sizes, or work in smaller pieces"
     )
+
+
+def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An array that starts on a cache line, so that no vector straddles two."""
+    memory = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
+    return np.ndarray(shape, dtype, memory, -address % ALIGNMENT)

@@ -32,3 +32,20 @@ def node_name(kind: str, name: str | None) -> str:
     elif not name or ":" in name:
         raise ArgumentError(f"{kind}: name must be non-empty and have no ':', unlike {name!r}")
     return _prefix.get() + name
+
+
+class UniqueNames:
+    """The names in one file. Users may give many tensors one name, which no format allows."""
+
+    def __init__(self) -> None:
+        # Each name taken, and the last suffix tried on it, so that repeats cost constant time.
+        self._suffixes: dict[str, int] = {}
+
+    def claim(self, wanted: str) -> str:
+        """`wanted` if it is free, or else `wanted_1`, `wanted_2` and so on."""
+        name = wanted
+        while name in self._suffixes:
+            self._suffixes[wanted] += 1
+            name = f"{wanted}_{self._suffixes[wanted]}"
+        self._suffixes[name] = 0
+        return name

@@ -63,6 +63,10 @@ class Node:
             self._outputs[index] = weakref.ref(tensor)
         return tensor
 
+    @property
+    def outputs(self) -> list[Tensor]:
+        return [self.output(index) for index in range(len(self.specs))]
+
     def __repr__(self) -> str:
         return f"<Node {self.name!r} from {self.op.kind}>"
 

@@ -6,7 +6,7 @@ import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
-ALIGNMENT = 64
+from tfconv.graph.memory import ALIGNMENT
 
 # Placing by size takes time for each pair of blocks that are alive together.
 _MOST_PAIRS = 1_000_000

@@ -10,8 +10,10 @@ import numpy as np
 
 from tfconv.graph.op import Op
 from tfconv.graph.spec import Spec, known
+from tfconv.ops.expression import Expression
 from tfconv.ops.fused import Fused
 from tfconv.ops.geometry import Convolution
+from tfconv.ops.reduction import Reduce
 from tfconv.ops.reference import convolve
 
 
@@ -83,3 +85,26 @@ class Chain(Op):
             count = 1 + len(link.convolution.epilogue_shapes)
             (x,), others = link.evaluate(x, *others[:count]), others[count:]
         return (x,)
+
+
+@attrs.frozen
+class Update(Fused):
+    """Its kernel's `write` may overwrite operands, and runs no Python and no signal handler."""
+
+
+@attrs.frozen
+class FusedSum(Op):
+    """The sum of an expression over adjacent axes, which stay with extent 1.
+
+    Before those axes, along them and after them, each operand is either whole or broadcast.
+    """
+
+    expression: Expression
+    axes: tuple[int, ...]
+
+    def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
+        return Reduce("sum", self.axes, keepdims=True).infer(Fused(self.expression).infer(operands))
+
+    def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
+        cells = Fused(self.expression).evaluate(*operands)
+        return Reduce("sum", self.axes, keepdims=True).evaluate(*cells)

@@ -60,9 +60,12 @@ class Flow:
     def emit(self, op: Op, *inputs: int) -> int:
         """Appends a pure op, unless this pass has emitted it before, and gives its first slot."""
         first = self._emitted.setdefault((op, inputs), len(self.specs))
-        if first == len(self.specs):
-            self.specs += op.infer([self.specs[slot] for slot in inputs])
-            self.append(Instruction(op, inputs, range(first, len(self.specs))))
+        return self.emit_anew(op, *inputs) if first == len(self.specs) else first
+
+    def emit_anew(self, op: Op, *inputs: int) -> int:
+        first = len(self.specs)
+        self.specs += op.infer([self.specs[slot] for slot in inputs])
+        self.append(Instruction(op, inputs, range(first, len(self.specs))))
         return first
 
     def view(self, slot: int, shape: Iterable[int]) -> int:

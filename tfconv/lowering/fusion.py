@@ -6,7 +6,7 @@ import collections
 
 import attrs
 
-from tfconv.lowering.bound import Convolve, View
+from tfconv.lowering.bound import Convolve, FusedSum, View
 from tfconv.lowering.flow import Flow
 from tfconv.lowering.program import Instruction
 from tfconv.ops.array import Cast
@@ -14,10 +14,11 @@ from tfconv.ops.elementwise import Elementwise
 from tfconv.ops.expression import FUSIBLE, FUSIBLE_DTYPES, Expression, Term
 from tfconv.ops.fused import Fused
 from tfconv.ops.geometry import Convolution, Primitive
+from tfconv.ops.reduction import Reduce
 
-# These keep a kernel quick to compile, and its addresses in registers.
+# These keep a kernel quick to compile, and most of its addresses in registers.
 MOST_TERMS = 48
-MOST_OPERANDS = 12
+MOST_OPERANDS = 20
 
 
 @attrs.define(eq=False)
@@ -26,6 +27,7 @@ class _Group:
 
     position: int
     shape: tuple[int, ...]
+    is_summed: bool  # it will become part of a sum, which has no other result
     members: list[Instruction] = attrs.field(factory=list)
     inputs: set[int] = attrs.field(factory=set)
     results: list[int] = attrs.field(factory=list)
@@ -34,7 +36,8 @@ class _Group:
         slot = instruction.outputs.start
         inputs = self.inputs.union(instruction.inputs) - {slot}
         operands = len(inputs) + len(self.results) + is_result
-        if self.members and (len(self.members) == MOST_TERMS or operands > MOST_OPERANDS):
+        is_full = len(self.members) == MOST_TERMS or operands > MOST_OPERANDS
+        if self.members and (is_full or (is_result and self.is_summed)):
             return False
         self.members.append(instruction)
         self.inputs = inputs
@@ -60,6 +63,37 @@ def fuse_elementwise(flow: Flow) -> None:
 
     if groups:
         flow.rebuild(visit)
+
+
+def fuse_sums(flow: Flow) -> None:
+    """A `Fused` that only a sum reads is never stored."""
+    readers = flow.readers()
+
+    def rule(flow: Flow, instruction: Instruction) -> int | None:
+        op, (slot,), outputs = instruction
+        assert type(op) is Reduce
+        fused, shape = flow.op(slot), flow.shape(slot)
+        is_needless = flow.cells(slot) == flow.cells(outputs.start)
+        if type(fused) is not Fused or readers[slot] > 1 or is_needless or not _is_plain_sum(op):
+            return None
+        _, inputs, results = flow.producers[slot]
+        runs = slice(op.axes[0]), slice(op.axes[0], op.axes[-1] + 1), slice(op.axes[-1] + 1, None)
+        shapes = [(1,) * (len(shape) - len(flow.shape(n))) + flow.shape(n) for n in inputs]
+        if len(results) > 1 or not all(
+            each[run] == shape[run] or set(each[run]) == {1} for each in shapes for run in runs
+        ):
+            return None
+        total = flow.emit(FusedSum(fused.expression, op.axes), *inputs)
+        return flow.view(total, flow.shape(outputs.start))
+
+    flow.apply(rule, Reduce)
+
+
+def _is_plain_sum(op: object) -> bool:
+    """Whether it is a sum over one run of axes."""
+    if type(op) is not Reduce or op.function != "sum" or not op.axes:
+        return False
+    return op.axes[-1] - op.axes[0] < len(op.axes)
 
 
 def fuse_epilogues(flow: Flow) -> None:
@@ -100,20 +134,22 @@ def _groups(flow: Flow) -> dict[int, _Group]:
     at: dict[int, _Group] = {}
     for index, instruction in reversed(list(enumerate(flow.instructions))):
         position, slot = index, instruction.outputs.start
-        if _is_fusible(flow, instruction) and slot not in prepared:
+        if is_fusible(flow, instruction) and slot not in prepared:
             group = at.get(min(readers[slot]))
             shape = flow.shape(slot)
             if group and group.shape == shape and group.admit(instruction, len(readers[slot]) > 1):
                 position = group.position
             else:
-                at[index] = _Group(index, shape)
+                reader, *others = (flow.instructions[n : n + 1] for n in readers[slot])
+                is_summed = not others and any(_is_plain_sum(each.op) for each in reader)
+                at[index] = _Group(index, shape, is_summed)
                 at[index].admit(instruction, is_result=True)
         for operand in instruction.inputs:
             readers[operand].add(position)
     return {group.results[0]: group for group in at.values()}
 
 
-def _is_fusible(flow: Flow, instruction: Instruction) -> bool:
+def is_fusible(flow: Flow, instruction: Instruction) -> bool:
     op, inputs, outputs = instruction
     return (type(op) is Cast or (type(op) is Elementwise and op.function in FUSIBLE)) and all(
         flow.specs[slot].dtype in FUSIBLE_DTYPES for slot in (*inputs, *outputs)
@@ -124,18 +160,18 @@ def _expression(flow: Flow, group: _Group) -> tuple[Expression, list[int]]:
     members = group.members[::-1]
     read = dict.fromkeys(slot for member in members for slot in member.inputs)
     inputs = [slot for slot in read if slot in group.inputs]
-    slots = [*inputs, *(member.outputs.start for member in members)]
-    numbers = {slot: number for number, slot in enumerate(slots)}
-    terms = tuple(
-        Term(
-            op.function if type(op) is Elementwise else "cast",
-            tuple(numbers[slot] for slot in arguments),
-            flow.specs[outputs.start].dtype,
-        )
-        for op, arguments, outputs in members
-    )
+    numbers = {slot: number for number, slot in enumerate(inputs)}
+    terms: list[Term] = []
+    for op, arguments, outputs in members:
+        function = op.function if type(op) is Elementwise else "cast"
+        slot = outputs.start
+        term = Term(function, tuple(numbers[n] for n in arguments), flow.specs[slot].dtype)
+        # Values that were recomputed for each reader meet again here. Each result needs its own.
+        if term not in terms or slot in group.results:
+            terms.append(term)
+        numbers[slot] = len(inputs) + len(terms) - 1 - terms[::-1].index(term)
     dtypes = tuple(flow.specs[slot].dtype for slot in inputs)
-    return Expression(dtypes, terms, tuple(numbers[slot] for slot in group.results)), inputs
+    return Expression(dtypes, tuple(terms), tuple(numbers[n] for n in group.results)), inputs
 
 
 def _with_epilogue(flow: Flow, producer: Instruction, fused: Instruction, index: int) -> int | None:

@@ -6,7 +6,7 @@ import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
 
-from tfconv.lowering import chains, convolutions, fusion, layout, simplify
+from tfconv.lowering import chains, convolutions, fusion, layout, recompute, schedule, simplify
 from tfconv.lowering.bound import Convolve
 from tfconv.lowering.flow import Flow
 
@@ -20,9 +20,12 @@ OPTIONAL: tuple[Rewrite, ...] = (
     layout.channels_last,
     simplify.simplify_transposes,
     convolutions.fold_padding,
+    recompute.recompute_cheap_values,
     fusion.fuse_elementwise,
     fusion.fuse_epilogues,
+    fusion.fuse_sums,
     chains.join_chains,
+    schedule.free_early,
 )
 
 _enabled = contextvars.ContextVar("rewrites", default=OPTIONAL)

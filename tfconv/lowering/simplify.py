@@ -9,7 +9,7 @@ import numpy as np
 from tfconv.lowering.bound import View
 from tfconv.lowering.flow import Flow
 from tfconv.lowering.program import Instruction
-from tfconv.ops.array import Cast, StopGradient
+from tfconv.ops.array import Cast, SameShape, StopGradient
 from tfconv.ops.broadcasting import BroadcastTo, SumTo
 from tfconv.ops.elementwise import Elementwise
 from tfconv.ops.pad import Pad
@@ -17,6 +17,7 @@ from tfconv.ops.reduction import Reduce
 from tfconv.ops.shaping import Concat, Reshape, Transpose
 from tfconv.ops.slicing import Slice
 from tfconv.ops.state import Assign
+from tfconv.ops.training import InTraining
 
 
 def resolve_updates(flow: Flow) -> None:
@@ -39,7 +40,8 @@ def drop_identities(flow: Flow) -> None:
             return flow.view(source, flow.shape(result))
         return None
 
-    flow.apply(rule, Reshape, StopGradient, Cast, BroadcastTo, SumTo, Reduce, Concat, Pad, Slice)
+    marks = InTraining, SameShape, StopGradient
+    flow.apply(rule, Reshape, Cast, BroadcastTo, SumTo, Reduce, Concat, Pad, Slice, *marks)
 
 
 def sums_as_reductions(flow: Flow) -> None:

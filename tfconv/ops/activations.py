@@ -6,7 +6,7 @@ import math
 
 from tfconv.graph.arrays import as_axis
 from tfconv.graph.tensor import Tensor
-from tfconv.ops.arithmetic import equal, erfc, exp, log1p, minimum, sigmoid
+from tfconv.ops.arithmetic import equal, erfc, exp, log1p, sigmoid
 from tfconv.ops.array import as_floating, as_type, stop_gradient, widened
 from tfconv.ops.elementwise import elementwise, where
 from tfconv.ops.reduction import reduce_max, reduce_sum
@@ -20,7 +20,7 @@ def relu(features: TensorLike, name: str | None = None) -> Tensor:
 
 def relu6(features: TensorLike, name: str | None = None) -> Tensor:
     """min(max(features, 0), 6). The gradient is 0 at both corners."""
-    return minimum(6, relu(features), name)
+    return elementwise("relu6", features, name=name)
 
 
 def leaky_relu(features: TensorLike, alpha: TensorLike = 0.2, name: str | None = None) -> Tensor:

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tfconv.graph.arrays import as_array, as_dtype, check_convertible, conform, native
-from tfconv.graph.errors import DTypeError
+from tfconv.graph.errors import DTypeError, ShapeError
 from tfconv.graph.op import Op
-from tfconv.graph.spec import Spec
+from tfconv.graph.spec import Spec, compatible
 from tfconv.graph.tensor import Node, Tensor, apply, renamed
-from tfconv.ops.folding import computed
+from tfconv.ops.folding import computed, sizes_of
 from tfconv.ops.functions import evaluate_function
 from tfconv.ops.sources import Placeholder, TensorLike, snapshot_of
 
@@ -70,18 +70,49 @@ class Convert(Op):
 
 
 @attrs.frozen
-class StopGradient(Op):
-    differentiable = False
-
-    @property
-    def kind(self) -> str:
-        return "stop_gradient"
+class Passthrough(Op):
+    """Its result is its first operand."""
 
     def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
         return (operands[0],)
 
     def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
         return (operands[0].copy(),)
+
+    def gradient(self, node: Node, index: int, *upstream: Tensor) -> Tensor | None:
+        return None if index else upstream[0]
+
+
+@attrs.frozen
+class StopGradient(Passthrough):
+    differentiable = False
+
+    @property
+    def kind(self) -> str:
+        return "stop_gradient"
+
+
+@attrs.frozen
+class SameShape(Passthrough):
+    """Insists, once they are known, on the extents in its second operand."""
+
+    what: str
+    other: str
+
+    size_operands = (1,)
+
+    @property
+    def kind(self) -> str:
+        return "same_shape"
+
+    def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
+        given, expected = operands[0].shape, sizes_of(operands[1], self.what)
+        if not compatible(given, expected):
+            raise ShapeError(
+                f"{self.what} has shape {list(given)}, but must be {list(expected)} to match "
+                f"{self.other}"
+            )
+        return (operands[0],)
 
 
 def shape(input: TensorLike, name: str | None = None) -> Tensor:

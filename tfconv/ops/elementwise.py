@@ -110,6 +110,7 @@ GRADIENTS: dict[str, tuple[Callable[..., Tensor] | None, ...]] = {
     "log": (lambda g, y, x: g / x,),
     "log1p": (lambda g, y, x: g / (1 + x),),
     "relu": (lambda g, y, x: where(y > 0, g, 0),),
+    "relu6": (lambda g, y, x: where((y > 0) & (y < 6), g, 0),),
     "sigmoid": (lambda g, y, x: g * (y * (1 - y)),),
     "tanh": (lambda g, y, x: g * (1 - y * y),),
     "erf": (lambda g, y, x: g * _erf_slope(x),),

@@ -11,7 +11,8 @@ import numpy as np
 # maximum and minimum pass a NaN on, and so does relu. `cast` converts to its term's dtype.
 FUSIBLE = {
     **dict.fromkeys(("negative", "abs", "sign", "floor", "ceil", "sqrt", "exp", "log", "log1p"), 1),
-    **dict.fromkeys(("relu", "sigmoid", "tanh", "erf", "erfc", "logical_not", "cast"), 1),
+    **dict.fromkeys(("relu", "relu6", "sigmoid", "tanh", "erf", "erfc"), 1),
+    **dict.fromkeys(("logical_not", "cast"), 1),
     **dict.fromkeys(("add", "subtract", "multiply", "divide", "maximum", "minimum"), 2),
     **dict.fromkeys(("less", "less_equal", "equal", "not_equal", "logical_and", "logical_or"), 2),
     "where": 3,

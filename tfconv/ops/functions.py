@@ -77,6 +77,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "round": lambda x: np.rint(x) if x.dtype.kind in "fc" else x.copy(),
     "power": _power,
     "relu": lambda x: np.maximum(x, x.dtype.type(0)),
+    "relu6": lambda x: np.minimum(np.maximum(x, x.dtype.type(0)), x.dtype.type(6)),
     "sigmoid": _sigmoid,
     "erf": _erf,
     "erfc": _erfc,

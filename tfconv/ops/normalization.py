@@ -28,7 +28,7 @@ def bias_add(
 ) -> Tensor:
     """Adds `bias[c]` to channel c of `value`."""
     x, vector = of_one_dtype("bias_add", {"value": value, "bias": bias})
-    axis = _channel_axis("bias_add", x, data_format)
+    axis = channel_axis("bias_add", x, data_format)
     return add(x, _along(x, [axis], vector, "bias_add: bias"), name)
 
 
@@ -71,7 +71,7 @@ def batch_norm(
             )
         given |= {"mean": mean, "variance": variance}
     tensor, vectors = _operands("batch_norm", x, given)
-    axis = _channel_axis("batch_norm", tensor, data_format)
+    axis = channel_axis("batch_norm", tensor, data_format)
     terms = _aligned("batch_norm", tensor, [axis], vectors)
     if training:
         others = [other for other in range(tensor.ndim) if other != axis]
@@ -109,7 +109,7 @@ def instance_norm(
 ) -> Tensor:
     """Standardises each channel of each sample. `offset` and `scale` are per channel."""
     tensor, vectors = _operands("instance_norm", x, {"offset": offset, "scale": scale})
-    axis = _channel_axis("instance_norm", tensor, data_format)
+    axis = channel_axis("instance_norm", tensor, data_format)
     terms = _aligned("instance_norm", tensor, [axis], vectors)
     spatial = [other for other in range(1, tensor.ndim) if other != axis]
     return as_type(_standardised(tensor, spatial, epsilon, terms), tensor.dtype, name)
@@ -127,7 +127,7 @@ def group_norm(
 ) -> Tensor:
     """Standardises each of a sample's `groups` runs of channels. The vectors are per channel."""
     tensor, vectors = _operands("group_norm", x, {"offset": offset, "scale": scale})
-    axis = _channel_axis("group_norm", tensor, data_format)
+    axis = channel_axis("group_norm", tensor, data_format)
     count, channels = as_integer(groups, "group_norm: groups"), extent(tensor, axis)
     if count < 1 or (isinstance(channels, int) and channels % count):
         raise ShapeError(
@@ -144,7 +144,7 @@ def group_norm(
     return as_type(y + terms["offset"] if "offset" in terms else y, tensor.dtype, name)
 
 
-def _channel_axis(kind: str, x: Tensor, data_format: DataFormat | str) -> int:
+def channel_axis(kind: str, x: Tensor, data_format: DataFormat | str) -> int:
     if x.ndim < 2:
         raise ShapeError(
             f"{kind}: the input has shape {list(x.spec.shape)}, but needs batch and channel axes"

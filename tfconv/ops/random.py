@@ -9,8 +9,7 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-from tfconv.graph.arrays import as_integer, as_number
-from tfconv.graph.errors import ArgumentError
+from tfconv.graph.arrays import as_fraction, as_integer
 from tfconv.graph.op import Effect, Op
 from tfconv.graph.spec import Spec
 from tfconv.graph.tensor import Tensor, apply
@@ -19,6 +18,7 @@ from tfconv.ops.elementwise import where
 from tfconv.ops.folding import sizes_of
 from tfconv.ops.shaping import identity
 from tfconv.ops.sources import TensorLike
+from tfconv.ops.training import in_training
 
 # The constants of SplitMix64: its increment, and the (shift, multiplier) rounds of its mixer.
 INCREMENT = 0x9E3779B97F4A7C15
@@ -39,7 +39,8 @@ def splitmix64(seed: int, counters: np.ndarray) -> np.ndarray:
 class RandomUniform(Op):
     """float32 numbers in [0, 1) that depend only on the seed, the step and the cell's position.
 
-    The operand is the result's sizes. `evaluate` also takes the session's step, a 0-d int64.
+    The operands are the result's sizes and, optionally, a 0-d int64 that is added to the step.
+    `evaluate` also takes the session's step, another such.
     """
 
     seed: int
@@ -60,7 +61,7 @@ class RandomUniform(Op):
         return (Spec(np.dtype(np.float32), sizes_of(operands[0], "random_uniform: shape")),)
 
     def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
-        sizes, step = operands[0].tolist(), int(operands[1])
+        sizes, step = operands[0].tolist(), sum(map(int, operands[1:])) % 2**64
         bits = splitmix64(self.key(step), np.arange(math.prod(sizes), dtype=np.uint64))
         whole = (bits >> np.uint64(64 - UNIFORM_BITS)).astype(np.float32)
         return ((whole * 2.0**-UNIFORM_BITS).reshape(sizes),)
@@ -79,11 +80,13 @@ def dropout(
     The mask follows from `seed` and the session's step, so give each dropout its own seed. By
     default one is drawn when the op is built. Unless `training`, the result is `x`.
     """
-    tensor, rate = as_floating(x, "dropout: x"), as_number(rate, "dropout: rate")
-    if not 0 <= rate < 1:
-        raise ArgumentError(f"dropout: rate must be at least 0 and less than 1, not {rate}")
+    tensor, rate = as_floating(x, "dropout: x"), as_fraction(rate, "dropout: rate")
     if not training or rate == 0:
         return tensor if name is None else identity(tensor, name)
     seed = int.from_bytes(os.urandom(8)) if seed is None else as_integer(seed, "dropout: seed")
-    uniform = apply(RandomUniform(seed % 2**64), [shape(tensor)]).output()
-    return where(uniform < rate, 0, tensor * (1 / (1 - rate)), name)
+    return dropped(tensor, rate, seed, name=name)
+
+
+def dropped(x: Tensor, rate: float, seed: int, *key: Tensor, name: str | None = None) -> Tensor:
+    uniform = apply(RandomUniform(seed % 2**64), [shape(x), *key]).output()
+    return in_training(where(uniform < rate, 0, x * (1 / (1 - rate))), x, name=name)

@@ -31,6 +31,8 @@ from tfconv.ops.geometry import Convolution, Primitive
 
 
 class CpuEngine(HostEngine):
+    updates_in_place = True
+
     def __init__(
         self, threads: int | None = None, algorithm: str = "auto", machine: Machine | None = None
     ) -> None:

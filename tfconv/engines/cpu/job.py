@@ -202,11 +202,16 @@ class Team(NamedTuple):
             epilogue=self.steps([stage.epilogue]) if stage.epilogue else 0,
         )
 
-    def link(self, stages: Sequence[Stage], arrays: int, workspace_bytes: int = 0) -> Job:
+    def link(
+        self, stages: Sequence[Stage], arrays: int, workspace_bytes: int, interruptible: bool
+    ) -> Job:
         method, worker = _runtime(self.machine)
         ends = [0.0, *itertools.accumulate(stage.cycles for stage in stages)]
         steps = [
-            self._step(stage, checks_signals=start // _SLICE_CYCLES < end // _SLICE_CYCLES)
+            self._step(
+                stage,
+                checks_signals=interruptible and start // _SLICE_CYCLES < end // _SLICE_CYCLES,
+            )
             for stage, (start, end) in zip(stages, itertools.pairwise(ends), strict=True)
         ]
         team = max((step.threads for step in steps), default=1)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import ctypes
 import functools
 import math
 import weakref
@@ -12,7 +11,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from tfconv.engines.cpu.machine import CACHE_LINE
+from tfconv.graph.memory import aligned
 
 Allocator = Callable[[], np.ndarray]
 
@@ -62,10 +61,3 @@ class _Lease:
         self._memory = memory if size <= len(memory) < 1.25 * size else aligned((size,), _BYTES)
         self.__array_interface__ = self._memory[:size].__array_interface__
         weakref.finalize(self, self._returned.append, self._memory).atexit = False
-
-
-def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """An array that starts on a cache line, so that no vector straddles two."""
-    memory = np.empty(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
-    return np.ndarray(shape, dtype, memory, -address % CACHE_LINE)

@@ -22,10 +22,11 @@ class Work(NamedTuple):
     operands: int
     workspace_bytes: int = 0
     preparations: Mapping[int, Preparation] = MappingProxyType({})
+    interruptible: bool = True
 
     def writer(self, team: Team, results: int = 1) -> Writer:
         native, scratch_bytes = team.link(
-            self.stages, self.operands + results, self.workspace_bytes
+            self.stages, self.operands + results, self.workspace_bytes, self.interruptible
         )
 
         def write(*arrays: np.ndarray) -> None:

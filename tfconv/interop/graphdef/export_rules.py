@@ -18,7 +18,17 @@ from tfconv.interop.graphdef.native import native, native_constant, native_ident
 from tfconv.interop.tables import spelled_out
 from tfconv.ops import convolution, pooling, tables
 from tfconv.ops.arithmetic import maximum, minimum
-from tfconv.ops.array import SIZE_DTYPE, Cast, Convert, ShapeOf, StopGradient, as_type, cast, shape
+from tfconv.ops.array import (
+    SIZE_DTYPE,
+    Cast,
+    Convert,
+    SameShape,
+    ShapeOf,
+    StopGradient,
+    as_type,
+    cast,
+    shape,
+)
 from tfconv.ops.broadcasting import BroadcastTo, SumTo
 from tfconv.ops.elementwise import Elementwise, where
 from tfconv.ops.gather import Gather, ScatterAdd
@@ -38,6 +48,7 @@ from tfconv.ops.shaping import (
 )
 from tfconv.ops.slicing import Slice
 from tfconv.ops.sources import Constant, Placeholder, constant
+from tfconv.ops.training import InTraining
 
 FUNCTION_OPS = {
     "abs": "Abs",
@@ -68,6 +79,7 @@ FUNCTION_OPS = {
     "not_equal": "NotEqual",
     "power": "Pow",
     "relu": "Relu",
+    "relu6": "Relu6",
     "round": "Round",
     "sigmoid": "Sigmoid",
     "sign": "Sign",
@@ -284,6 +296,7 @@ _RULES: dict[type[Op], Callable[[Any, Node], Tensor]] = {
     ScatterAdd: _scatter_add,
     ShapeOf: _shape,
     Slice: _slice,
+    **dict.fromkeys((InTraining, SameShape), lambda op, node: node.inputs[0]),
     StopGradient: lambda op, node: _direct("StopGradient", node, *node.inputs),
     SumTo: _sum_to,
     Transpose: lambda op, node: _direct("Transpose", node, *node.inputs, _int32(op.permutation)),

@@ -10,9 +10,9 @@ import numpy as np
 from tensorboard.compat.proto import graph_pb2
 
 from tfconv.graph.errors import ArgumentError, ArgumentTypeError
+from tfconv.graph.names import UniqueNames
 from tfconv.graph.spec import is_known
 from tfconv.graph.tensor import Node, Tensor, ordered
-from tfconv.interop.common import UniqueNames
 from tfconv.interop.errors import UnsupportedError
 from tfconv.interop.graphdef.export_rules import closer_to_native
 from tfconv.interop.graphdef.messages import LARGEST_MESSAGE, attribute_message

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -12,16 +12,16 @@ import onnx
 from onnx import helper, numpy_helper
 
 import tfconv as tc
+from tfconv.files import replacing
+from tfconv.graph.names import UniqueNames
 from tfconv.graph.tensor import Tensor, ordered
-from tfconv.interop.common import UniqueNames, replacing
 from tfconv.interop.onnx.exporters.emitting import IR_VERSION, OPSET
 from tfconv.interop.onnx.outline import mark_external
 from tfconv.interop.onnx.reading import element_type_of
 from tfconv.interop.onnx.translation import Translation
+from tfconv.nesting import Tensors, named_tensors
 from tfconv.ops.state import Variable
 from tfconv.session import session_or_default
-
-Tensors = Tensor | Sequence[Tensor] | Mapping[str, Tensor]
 
 # A message holds under 2 GiB, and this leaves room for the nodes.
 MOST_EMBEDDED_BYTES = 2**31 - 2**26
@@ -44,7 +44,8 @@ def save(
         session: holds the values of the graph's variables, if it has any.
     """
     names = UniqueNames()
-    named_inputs, named_outputs = _named(inputs, "inputs", names), _named(outputs, "outputs", names)
+    named_inputs = named_tensors(inputs, "onnx.save: inputs", names)
+    named_outputs = named_tensors(outputs, "onnx.save: outputs", names)
     if not named_outputs or len(set(named_inputs.values())) < len(named_inputs):
         raise tc.ArgumentError("onnx.save: give at least one output, and each input only once")
     variables = _variables(named_inputs, named_outputs, session)
@@ -59,22 +60,6 @@ def save(
         producer_version=tc.__version__,
     )
     _write(Path(path), model, translation.weights)
-
-
-def _named(tensors: Tensors, what: str, names: UniqueNames) -> dict[str, Tensor]:
-    listed = tensors if isinstance(tensors, list | tuple) else [tensors]
-    pairs = tensors.items() if isinstance(tensors, Mapping) else [(None, t) for t in listed]
-    named = {}
-    for given, tensor in pairs:
-        if not isinstance(tensor, Tensor) or not isinstance(given, str | None) or given == "":
-            raise tc.ArgumentTypeError(
-                f"onnx.save: {what} must be a tensor, a list of them or a dict of them by name"
-            )
-        name = names.claim(given or tensor.name)
-        if given not in (None, name):
-            raise tc.ArgumentError(f"onnx.save: {given!r} names both an input and an output")
-        named[name] = tensor
-    return named
 
 
 def _variables(

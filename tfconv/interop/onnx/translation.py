@@ -9,9 +9,9 @@ import onnx
 from onnx import helper
 
 from tfconv.graph.errors import ArgumentError
+from tfconv.graph.names import UniqueNames
 from tfconv.graph.spec import is_known, known
 from tfconv.graph.tensor import Tensor
-from tfconv.interop.common import UniqueNames
 from tfconv.interop.errors import UnsupportedError
 from tfconv.interop.onnx.exporters import RULES
 from tfconv.interop.onnx.exporters.emitting import OnnxOp

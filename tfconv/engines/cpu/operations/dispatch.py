@@ -17,6 +17,7 @@ from tfconv.engines.cpu.pool import MOST_ARRAYS
 from tfconv.engines.cpu.work import Work
 from tfconv.graph.op import Op
 from tfconv.graph.spec import Spec, known
+from tfconv.lowering.bound import FusedSum, Update
 from tfconv.ops.broadcasting import BroadcastTo, SumTo
 from tfconv.ops.fused import Fused
 from tfconv.ops.gather import Gather, ScatterAdd
@@ -41,9 +42,11 @@ def plan(
     match op:
         case Fused(expression):
             views = [_whole(number, spec, len(shape)) for number, spec in enumerate(specs)]
-            return Work(
-                "generated", [elementwise.stage(expression, shape, views, machine)], len(operands)
-            )
+            stage = elementwise.stage(expression, shape, views, machine)
+            return Work("generated", [stage], len(operands), interruptible=type(op) is not Update)
+        case FusedSum(expression, axes) if is_float:
+            shapes = [known(spec.shape) for spec in operands]
+            return reductions.fused_sum(expression, shapes, axes, machine)
         case Reduce(function, axes) if is_float:
             return reductions.reduce(function, source, axes, dtype)
         case SumTo() if is_float:
@@ -61,7 +64,7 @@ def plan(
                 shape, axis, math.prod(known(operands[1].shape)), dtype, scatter=True
             )
         case RandomUniform(seed):
-            return random.uniform(seed, math.prod(shape))
+            return random.uniform(seed, math.prod(shape), len(operands))
         case Transpose() | BroadcastTo() | Slice() | Concat() | Pad() if (
             dtype.itemsize in moves.ITEMSIZES
         ):

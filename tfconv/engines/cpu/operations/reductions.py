@@ -6,18 +6,23 @@ import abc
 import itertools
 import math
 from collections.abc import Collection, Sequence
-from typing import Generic, NamedTuple
+from typing import ClassVar, Generic, NamedTuple
 
 import attrs
 import numpy as np
 
-from tfconv.engines.cpu.boxes import Box, grid, round_up
+from tfconv.engines.cpu.boxes import Box, grid
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine, Vec
+from tfconv.engines.cpu.codegen.function import dot
 from tfconv.engines.cpu.correlation import DOUBLE
 from tfconv.engines.cpu.job import Arena, Stage, Table
-from tfconv.engines.cpu.pool import WORKSPACE, Operand, array
+from tfconv.engines.cpu.machine import Machine
+from tfconv.engines.cpu.operations.elementwise import Map
+from tfconv.engines.cpu.operations.strided import View
+from tfconv.engines.cpu.pool import ARRAYS, WORKSPACE, Operand, array
 from tfconv.engines.cpu.routines import functions
 from tfconv.engines.cpu.work import Work
+from tfconv.ops.expression import Expression
 
 _COMBINE = {"sum": Vec.__add__, "max": functions.maximum, "min": functions.minimum}
 _IDENTITY = {"sum": 0.0, "max": -math.inf, "min": math.inf}
@@ -25,12 +30,17 @@ _CELLS_PER_TASK = 1 << 15
 _MOST_COLUMNS = 1024  # their totals stay in the level-1 cache
 _FEWEST_TASKS = 16
 _ROWS_AT_ONCE = 4
+_COMPUTED_AT_ONCE = _ROWS_AT_ONCE * _MOST_COLUMNS
 
 
 def reduce(
-    function: str, shape: Sequence[int], axes: Collection[int], dtype: np.dtype, operands: int = 1
-) -> Work:
-    """Of the first operand. Each run of adjacent axes takes a pass, the last run first."""
+    function: str, shape: Sequence[int], axes: Collection[int], dtype: np.dtype, operands: int = 1,
+    computed: _Computed | None = None,
+) -> Work:  # fmt: skip
+    """Of the first operand, or of computed cells.
+
+    Each run of adjacent axes takes a pass, the last run first.
+    """
     runs = [
         (reduced, math.prod(shape[axis] for axis in run))
         for reduced, run in itertools.groupby(
@@ -53,9 +63,37 @@ def reduce(
         target = (array(operands), dtype)
         if position < len(passes):
             target = (WORKSPACE._replace(byte=workspace.take(outer * parts * inner)), DOUBLE)
-        stages.append(_pass(function, source, target, outer, extent, inner, parts))
-        source = target
+        stages.append(_pass(function, source, target, outer, extent, inner, parts, computed))
+        source, computed = target, None
     return Work("generated", stages, operands, workspace.size)
+
+
+class _Computed(NamedTuple):
+    """An expression, and for each input its steps in bytes over [outer, extent, inner]."""
+
+    expression: Map
+    steps: list[list[int]]
+
+
+def fused_sum(
+    expression: Expression, shapes: Sequence[Sequence[int]], axes: Sequence[int], machine: Machine
+) -> Work:
+    def in_three(shape: Sequence[int]) -> list[int]:
+        shape = [*[1] * (rank - len(shape)), *shape]
+        edges = 0, axes[0], axes[-1] + 1, rank
+        return [math.prod(shape[start:stop]) for start, stop in itertools.pairwise(edges)]
+
+    rank = max(map(len, shapes))
+    whole = in_three(np.broadcast_shapes(*shapes))
+    views = [
+        View.broadcast(number, in_three(shape), dtype.itemsize, 3)
+        for number, (shape, dtype) in enumerate(zip(shapes, expression.inputs, strict=True))
+    ]
+    block = Map.of(expression, views, 1 if whole[2] == 1 else 2, machine)
+    computed = _Computed(block, [list(view.steps) for view in views])
+    return reduce(
+        "sum", whole, [1], expression.dtype_of(*expression.results), len(shapes), computed
+    )
 
 
 def _parts(outer: int, extent: int, inner: int) -> int:
@@ -76,16 +114,18 @@ class _Sizes(NamedTuple, Generic[N]):
 
 def _pass(
     function: str, source: tuple[Operand, np.dtype], target: tuple[Operand, np.dtype],
-    outer: int, extent: int, inner: int, parts: int,
+    outer: int, extent: int, inner: int, parts: int, computed: _Computed | None,
 ) -> Stage:  # fmt: skip
     """[outer, extent, inner] to [outer, parts, inner]."""
     part, columns = -(-extent // parts), min(inner, _MOST_COLUMNS)
     box = (max(_CELLS_PER_TASK // (part * columns), 1), part, columns)
     boxes, tasks = grid((outer, extent, inner), box)
-    routine = (_Along if inner == 1 else _Across)(function, source[1], target[1])
-    table = Table.of(_Sizes(boxes, extent, part, parts, inner))
+    block, steps = computed or (None, [])
+    routine = (_Along if inner == 1 else _Across)(function, source[1], target[1], block)
+    table = Table.of(_Sizes(boxes, extent, part, parts, inner), *steps)
     cycles = outer * (extent * inner / 2 + 20)
-    return Stage(routine, table, (source[0], target[0]), tasks, cycles, round_up(8 * columns, 64))
+    scratch_bytes = 8 * (_MOST_COLUMNS + bool(block) * _COMPUTED_AT_ONCE)
+    return Stage(routine, table, (source[0], target[0], ARRAYS), tasks, cycles, scratch_bytes)
 
 
 @attrs.frozen(cache_hash=True)
@@ -93,44 +133,69 @@ class _Reduction(Routine, abc.ABC):
     function: str
     source: np.dtype
     target: np.dtype
+    computed: Map | None  # where the cells come from, if not from the source
+
+    lanes: ClassVar[int]  # of the totals
 
     def emit(
-        self,
-        k: Function,
-        table: Pointer,
-        task: Int,
-        scratch: Pointer,
-        source: Pointer,
-        target: Pointer,
-    ) -> None:
-        s = k.read(_Sizes, table)
+        self, k: Function, table: Pointer, task: Int, scratch: Pointer,
+        source: Pointer, target: Pointer, arrays: Pointer,
+    ) -> None:  # fmt: skip
+        s, totals = k.read(_Sizes, table), scratch.of(DOUBLE)
         (first, start, column), (count, rows, columns) = Box.locate(s.boxes, 3, task)
+        first_part = start // s.part
         with k.loop(first + count, start=first) as outer:
-            cells = source.of(self.source) + ((outer * s.extent + start) * s.inner + column)
-            result = target.of(self.target) + (
-                (outer * s.parts + start // s.part) * s.inner + column
-            )
-            self._reduce(k, cells, rows, columns, s.inner, scratch.of(DOUBLE), result)
+            with k.loop(columns, step=self.lanes) as at:
+                (totals + at).store(self._identity(k, self.lanes))
+            if self.computed:
+                cells, height = (totals + _MOST_COLUMNS).of(self.source), _rows_at_once(k, columns)
+                with k.loop(rows, step=height) as row:
+                    sizes, corner = (
+                        ((rows - row).min(height), columns),
+                        (outer, start + row, column),
+                    )
+                    self._compute(k, self.computed, table + len(s), arrays, corner, cells, *sizes)
+                    self._combine(k, cells, *sizes, columns, totals)
+            else:
+                cells = source.of(self.source) + ((outer * s.extent + start) * s.inner + column)
+                self._combine(k, cells, rows, columns, s.inner, totals)
+            result = target.of(self.target) + ((outer * s.parts + first_part) * s.inner + column)
+            for lanes, at in k.vectors(columns, sorted({self.lanes, 1}, reverse=True)):
+                (result + at).store((totals + at).load(lanes))
+
+    def _compute(
+        self, k: Function, block: Map, steps: Pointer, arrays: Pointer, corner: Sequence[Int],
+        cells: Pointer, rows: Int, columns: Int,
+    ) -> None:  # fmt: skip
+        inputs = range(len(block.expression.inputs))
+        starts = [arrays[n] + dot(corner, [steps[3 * n + a] for a in range(3)]) for n in inputs]
+        row_steps = [*(steps[3 * n + 1] for n in inputs), columns * self.source.itemsize]
+        sizes = (1, rows) if self.lanes == 1 else (rows, columns)
+        k.call(block, k.table([*starts, cells.address()]), k.table(row_steps), cells, *sizes)
 
     @abc.abstractmethod
-    def _reduce(
-        self, k: Function, cells: Pointer, rows: Int, columns: Int, step: Int, totals: Pointer,
-        result: Pointer,
-    ) -> None: ...  # fmt: skip
+    def _combine(
+        self, k: Function, cells: Pointer, rows: Int, columns: Int, step: Int, totals: Pointer
+    ) -> None: ...
 
     def _identity(self, k: Function, lanes: int) -> Vec:
         return k.vector([_IDENTITY[self.function]] * lanes, DOUBLE)
+
+
+def _rows_at_once(k: Function, columns: Int) -> Int:
+    return k.int(_COMPUTED_AT_ONCE // _ROWS_AT_ONCE) // columns * _ROWS_AT_ONCE
 
 
 @attrs.frozen(cache_hash=True)
 class _Along(_Reduction):
     """The reduced axis is the contiguous one."""
 
-    def _reduce(
-        self, k: Function, cells: Pointer, rows: Int, columns: Int, step: Int, totals: Pointer,
-        result: Pointer,
-    ) -> None:  # fmt: skip
-        combine, total, done = _COMBINE[self.function], [self._identity(k, 1)], k.int(0)
+    lanes = 1
+
+    def _combine(
+        self, k: Function, cells: Pointer, rows: Int, columns: Int, step: Int, totals: Pointer
+    ) -> None:
+        combine, total, done = _COMBINE[self.function], [totals.load(1)], k.int(0)
         for lanes in (32, 4, 1):
             end = rows - (rows - done) % lanes
             with k.when(end > done, carry=total):
@@ -139,28 +204,25 @@ class _Along(_Reduction):
                     wide[0] = combine(wide[0], (cells + cell).load(lanes).astype(DOUBLE))
                 total[0] = combine(total[0], wide[0].fold(combine))
             done = end
-        result.store(total[0])
+        totals.store(total[0])
 
 
 @attrs.frozen(cache_hash=True)
 class _Across(_Reduction):
     """Rows are combined, a few at a time, into a row of totals."""
 
-    def _reduce(
-        self, k: Function, cells: Pointer, rows: Int, columns: Int, step: Int, totals: Pointer,
-        result: Pointer,
-    ) -> None:  # fmt: skip
+    lanes = 8
+
+    def _combine(
+        self, k: Function, cells: Pointer, rows: Int, columns: Int, step: Int, totals: Pointer
+    ) -> None:
         combine, start = _COMBINE[self.function], k.int(0)
-        with k.loop(columns, step=8) as column:
-            (totals + column).store(self._identity(k, 8))
         for height in (_ROWS_AT_ONCE, 1):
             stop = rows - (rows - start) % height
             with k.loop(stop, start=start, step=height) as row:
-                for lanes, column in k.vectors(columns, (8, 1)):
+                for lanes, column in k.vectors(columns, (self.lanes, 1)):
                     total, first = (totals + column).load(lanes), cells + (row * step + column)
                     for i in range(height):
                         total = combine(total, (first + step * i).load(lanes).astype(DOUBLE))
                     (totals + column).store(total)
             start = stop
-        for lanes, column in k.vectors(columns, (8, 1)):
-            (result + column).store((totals + column).load(lanes))

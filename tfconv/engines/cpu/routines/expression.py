@@ -31,6 +31,7 @@ _ON_NUMBERS: dict[str, Callable[..., Vec | Bool]] = {
     "equal": Vec.equals,
     "not_equal": lambda a, b: ~a.equals(b),
     "relu": lambda x: x.max(x.filled(0)),
+    "relu6": lambda x: x.max(x.filled(0)).min(x.filled(6)),
     "maximum": functions.maximum,
     "minimum": functions.minimum,
     "sign": functions.sign,

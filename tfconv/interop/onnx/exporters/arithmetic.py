@@ -64,6 +64,9 @@ _COMPOSED: dict[str, Callable[..., Tensor]] = {
     "log1p": _log1p,
     "mod": _mod,
     "not_equal": lambda result, a, b: tc.logical_not(tc.equal(a, b)),
+    "relu6": lambda result, x: emit(
+        "Clip", [x, *(tc.constant(n, x.dtype) for n in (0, 6))], result
+    ),
 }
 
 

@@ -8,12 +8,13 @@ import tfconv as tc
 from tfconv.graph.op import Op
 from tfconv.graph.tensor import Node, Tensor
 from tfconv.interop.onnx.exporters.emitting import Rule, emit, int64
-from tfconv.ops.array import ShapeOf, StopGradient
+from tfconv.ops.array import SameShape, ShapeOf, StopGradient
 from tfconv.ops.broadcasting import BroadcastTo
 from tfconv.ops.gather import Gather, ScatterAdd
 from tfconv.ops.pad import Pad
 from tfconv.ops.shaping import Concat, Reshape, Transpose, extent, extents
 from tfconv.ops.slicing import Slice
+from tfconv.ops.training import InTraining
 
 
 def _with_integers(op_type: str, node: Node, **attributes: Any) -> Tensor:
@@ -60,6 +61,6 @@ RULES: dict[type[Op], Rule] = {
     ScatterAdd: _scatter_add,
     ShapeOf: lambda op, node: emit("Shape", node.inputs, node.specs[0]),
     Slice: _slice,
-    StopGradient: lambda op, node: node.inputs[0],
+    **dict.fromkeys((InTraining, SameShape, StopGradient), lambda op, node: node.inputs[0]),
     Transpose: _transpose,
 }

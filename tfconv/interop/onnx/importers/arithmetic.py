@@ -42,7 +42,10 @@ def _elu(x: Tensor, alpha: float, width: float = 1) -> Tensor:
 
 
 def _clip(call: Call) -> Tensor:
-    return tc.clip(call[0], call.optional(1), call.optional(2))
+    bounds = call.optional(1), call.optional(2)
+    # The gradient of relu6 needs only its result, so training keeps less.
+    is_relu6 = [None if end is None else end.spec.values for end in bounds] == [(0,), (6,)]
+    return tc.relu6(call[0]) if is_relu6 else tc.clip(call[0], *bounds)
 
 
 def _folding(function: Callable[[Tensor, Tensor], Tensor]) -> Converter:

@@ -1,0 +1,83 @@
+"""Writing a file whole or not at all, and the safetensors files of checkpoints and layers."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+import safetensors.numpy
+
+from tfconv.graph.errors import Error
+
+PathLike = str | os.PathLike[str]
+
+
+class InvalidFileError(Error, ValueError):
+    """A file is damaged, is of another kind, or does not fit what it is loaded into."""
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once all of it has been written."""
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        with partial.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+class Format(NamedTuple):
+    """Named arrays with details in JSON, under a checksum, which safetensors itself lacks."""
+
+    name: str
+    version: int
+
+    def write(self, path: PathLike, arrays: Mapping[str, np.ndarray], details: Any) -> None:
+        text = json.dumps(details)
+        metadata = {"format": self.name, "version": str(self.version), "details": text}
+        metadata["crc32"] = _checksum(arrays, text)
+        with replacing(Path(path)) as file:
+            file.write(safetensors.numpy.save(dict(arrays), metadata))
+
+    def read(self, path: PathLike) -> tuple[dict[str, np.ndarray], Any]:
+        Path(path).open("rb").close()  # for the system's own error, which names the path
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                metadata = file.metadata() or {}
+                self._check_kind(path, metadata)
+                arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        except (safetensors.SafetensorError, TypeError) as error:
+            raise InvalidFileError(
+                f"{path} is damaged, or is no safetensors file: {error}"
+            ) from None
+        if metadata.get("crc32") != _checksum(arrays, metadata.get("details", "")):
+            raise InvalidFileError(f"{path} is damaged: its contents do not match their checksum")
+        return arrays, json.loads(metadata["details"])
+
+    def _check_kind(self, path: PathLike, metadata: Mapping[str, str]) -> None:
+        if (found := metadata.get("format")) != self.name:
+            raise InvalidFileError(f"{path} is not a {self.name}: its format is {found!r}")
+        if (version := metadata.get("version")) != str(self.version):
+            raise InvalidFileError(
+                f"{path} is a {self.name} of version {version}, but this tfconv reads version "
+                f"{self.version}; upgrade tfconv"
+            )
+
+
+def _checksum(arrays: Mapping[str, np.ndarray], text: str) -> str:
+    total = zlib.crc32(text.encode())
+    for name, array in sorted(arrays.items()):
+        total = zlib.crc32(json.dumps([name, array.dtype.name, array.shape]).encode(), total)
+        total = zlib.crc32(array.reshape(-1).data, total)
+    return f"{total:08x}"

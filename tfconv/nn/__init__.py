@@ -1,0 +1,21 @@
+"""Layers: functions on tensors that own their variables."""
+
+from tfconv.nn.basic import BatchNorm, Dense, Dropout, Sequential, flatten
+from tfconv.nn.convolution import Convolution, ConvolutionGradients
+from tfconv.nn.layer import Layer
+from tfconv.nn.quantization import Quantized
+from tfconv.nn.saving import load, save
+
+__all__ = [
+    "BatchNorm",
+    "Convolution",
+    "ConvolutionGradients",
+    "Dense",
+    "Dropout",
+    "Layer",
+    "Quantized",
+    "Sequential",
+    "flatten",
+    "load",
+    "save",
+]

@@ -1,0 +1,89 @@
+"""Epochs over a data set."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from tfconv.graph.arrays import as_array, as_count
+from tfconv.graph.errors import ArgumentError, ArgumentTypeError, ShapeError
+
+Feeds = Mapping[Any, Any]
+# Arrays with a row for each sample, or batches that can be gone through once in each epoch.
+Data = Feeds | Iterable[Feeds]
+History = dict[str, list[float]]
+
+
+class Batches:
+    def __init__(self, data: Data, size: int, what: str) -> None:
+        self._size, self._what, self._data = as_count(size, "fit: batch_size"), what, data
+        self._arrays: dict[Any, np.ndarray] = {}
+        self.count = len(data) if isinstance(data, Sized) else None
+        if isinstance(data, Mapping):
+            self._arrays = {key: as_array(value, f"{what}[{key!r}]") for key, value in data.items()}
+            rows = {key: array.shape[:1] for key, array in self._arrays.items()}
+            if len(set(rows.values())) != 1 or () in rows.values():
+                listed = ", ".join(f"{key!r} {list(a.shape)}" for key, a in self._arrays.items())
+                raise ShapeError(f"{what} must have a row for each sample in each array: {listed}")
+            ((self._samples,),) = set(rows.values())
+            self.count = -(-self._samples // self._size)
+        elif not isinstance(data, Iterable) or isinstance(data, np.ndarray):
+            raise ArgumentTypeError(f"{what} must be a dict of arrays by name, or batches of those")
+
+    def epoch(self, random: np.random.Generator | None) -> Iterator[Feeds]:
+        if not self._arrays:
+            yield from self._data
+            return
+        order = None if random is None else random.permutation(self._samples)
+        for start in range(0, self._samples, self._size):
+            rows = slice(start, start + self._size)
+            yield {k: a[rows if order is None else order[rows]] for k, a in self._arrays.items()}
+
+    def means(
+        self, run: Callable[[Feeds], Mapping[str, np.ndarray]], random: np.random.Generator | None,
+        report: Callable[[dict[str, float]], object] = lambda means: None,
+    ) -> dict[str, float]:  # fmt: skip
+        """Of each scalar result over an epoch, with each batch weighted by its samples."""
+        totals, samples = collections.defaultdict[str, float](float), 0
+        for feeds in self.epoch(random):
+            results = run(feeds)
+            size = next((len(each) for each in feeds.values() if np.ndim(each)), 1)
+            samples += size
+            for name, value in results.items():
+                if value.ndim == 0:
+                    totals[name] += size * float(value)
+            report({name: total / max(samples, 1) for name, total in totals.items()})
+        if not samples:
+            raise ArgumentError(
+                f"{self._what} gave no samples; a generator is used up by one epoch, so pass a "
+                "list, or an object with __iter__"
+            )
+        return {name: total / samples for name, total in totals.items()}
+
+
+def fit(
+    train: Callable[[Feeds], Mapping[str, np.ndarray]],
+    validate: Callable[[Feeds], Mapping[str, np.ndarray]],
+    shuffler: Callable[[], np.random.Generator | None],
+    data: Batches, validation: Batches | None, epochs: int, progress: bool,
+) -> History:  # fmt: skip
+    history: History = collections.defaultdict(list)
+    with tqdm(total=data.count and data.count * epochs, disable=not progress, unit="step") as bar:
+
+        def report(means: dict[str, float]) -> None:
+            bar.set_postfix(means, refresh=False)
+            bar.update()
+
+        for epoch in range(1, epochs + 1):
+            bar.set_description(f"epoch {epoch}/{epochs}", refresh=False)
+            means = data.means(train, shuffler(), report)
+            if validation:
+                means |= {f"validation_{k}": v for k, v in validation.means(validate, None).items()}
+            bar.set_postfix(means, refresh=False)
+            for name, value in means.items():
+                history[name].append(value)
+    return dict(history)

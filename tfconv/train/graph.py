@@ -1,0 +1,394 @@
+"""A model with its loss, its optimizer and its session, driven by name."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+import tfconv as tc
+from tfconv.files import PathLike
+from tfconv.graph.arrays import as_array, as_count, as_integer
+from tfconv.graph.names import UniqueNames
+from tfconv.graph.spec import compatible
+from tfconv.graph.tensor import Node, Tensor
+from tfconv.nesting import Tensors, flatten, named_tensors
+from tfconv.nn.layer import Layer
+from tfconv.ops.array import as_floating
+from tfconv.ops.sources import snapshot_of
+from tfconv.session import session_or_default
+from tfconv.train import checkpoints, fitting
+from tfconv.train.background import Background, Callback
+from tfconv.train.naming import Variables, listed_variables
+from tfconv.train.optimizers import Optimizer, track
+from tfconv.train.wiring import LOSS, Wiring
+
+# Arrays by name, or by the tensor of that name.
+Feeds = Mapping[Any, ArrayLike]
+Results = dict[str, np.ndarray]
+
+
+class LayerGradients(NamedTuple):
+    source: np.ndarray
+    result: np.ndarray
+    parameters: dict[str, np.ndarray]  # by their paths in the layer; empty if it is frozen
+
+
+class TrainingGraph:
+    """Trains the variables between named inputs and a loss. Use it from one thread at a time.
+
+    Args:
+        inputs, outputs, labels, label_weights: each a tensor, a list, or a dict by name. Build
+            the outputs with `training=True`: `predict` finds their inference form by itself.
+        loss: its sum is minimised, and results have it as "loss".
+        optimizer: can also be attached later, by setting that attribute.
+        frozen: layers and variables that are not trained. Their statistics stay as they are too.
+        stop_gradients: tensors that no gradient goes past.
+        trainable_inputs: the first values of inputs that become variables and are trained.
+        constants: the values of inputs that are compiled in and no longer fed.
+        session: by default a new one. Graphs in one session share their variables' values.
+    """
+
+    def __init__(
+        self,
+        inputs: Tensors,
+        outputs: Tensors = (),
+        *,
+        loss: Tensor | None = None,
+        labels: Tensors = (),
+        label_weights: Tensors = (),
+        optimizer: Optimizer | None = None,
+        frozen: Variables = (),
+        stop_gradients: Tensors = (),
+        trainable_inputs: Feeds | None = None,
+        constants: Feeds | None = None,
+        session: tc.Session | None = None,
+    ) -> None:
+        names, feeds = UniqueNames(), dict[str, Tensor]()
+        for what, group in (
+            ("inputs", inputs),
+            ("labels", labels),
+            ("label_weights", label_weights),
+        ):
+            feeds |= named_tensors(group, f"TrainingGraph: {what}", names)
+        results = named_tensors(outputs, "TrainingGraph: outputs", UniqueNames())
+        if loss is not None and results.setdefault(LOSS, loss) is not loss:
+            raise tc.ArgumentError(
+                f"TrainingGraph: an output is called {LOSS!r}, but is not the loss"
+            )
+        if not isinstance(results.get(LOSS), Tensor | None) or not results:
+            raise tc.ArgumentTypeError("TrainingGraph: give outputs, or a tensor as the loss")
+        bound = {
+            tensor: _constant(feeds, tensor, value)
+            for tensor, value in _by_tensor(feeds, constants or {}, "constants").items()
+        }
+        for tensor, value in _by_tensor(feeds, trainable_inputs or {}, "trainable_inputs").items():
+            initial = as_floating(
+                _constant(feeds, tensor, value), "TrainingGraph: a trainable input"
+            )
+            bound[tensor] = tc.variable(initial, _name_in(feeds, tensor))
+        stops = named_tensors(stop_gradients, "TrainingGraph: stop_gradients", UniqueNames())
+        stopped = {*stops.values(), *listed_variables(frozen)}
+        self._session = tc.Session() if session is None else session_or_default(session)
+        self._inputs = feeds
+        self._start(Wiring.edited(feeds, results, bound, stopped), optimizer)
+        if strangers := [t for t in stops.values() if t not in self._wiring.copies]:
+            raise tc.ArgumentError(f"TrainingGraph: {strangers[0]!r} is not a part of the graph")
+
+    def _start(self, wiring: Wiring, optimizer: Optimizer | None) -> None:
+        self._wiring, self._background = wiring, Background()
+        # What `forward` has left for `gradient`, and that for `update`.
+        self._saved: dict[Tensor, np.ndarray] | None = None
+        self._gradients: Results | None = None
+        self._last_step: tuple[Any, dict[Tensor, np.ndarray]] | None = None
+        self.optimizer = optimizer
+
+    @property
+    def session(self) -> tc.Session:
+        """It first waits for any asynchronous steps, as every method does."""
+        self._background.wait()
+        return self._session
+
+    @property
+    def variables(self) -> dict[str, Tensor]:
+        """All of the graph's, trained or not, by name."""
+        return dict(self._wiring.variables)
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        return self._optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer | None) -> None:
+        if not isinstance(optimizer, Optimizer | None):
+            raise tc.ArgumentTypeError(f"TrainingGraph: {optimizer!r} is not an optimizer")
+        self._background.wait()
+        self._optimizer = optimizer
+        self._steps: dict[frozenset[str], Node] = {}
+        self._updates: dict[frozenset[str], tuple[Node, dict[str, Tensor]]] = {}
+        if optimizer and LOSS in self._wiring.results:
+            for variable in self._wiring.backward().parameters:
+                optimizer.slots(variable)
+
+    @property
+    def learning_rate(self) -> float:
+        """Setting it compiles nothing."""
+        return float(self.session.run(self._attached().rate()))
+
+    @learning_rate.setter
+    def learning_rate(self, value: float) -> None:
+        self.set_optimizer_state({"learning_rate": value})
+
+    def step(self, feeds: Feeds | None = None, output_gradients: Feeds | None = None) -> Results:
+        """Forward, gradient and update in one run. The outputs and the loss are from before it."""
+        return self._step(self._wiring.results, feeds, output_gradients)
+
+    def step_async(
+        self, feeds: Feeds | None = None, output_gradients: Feeds | None = None, *,
+        callback: Callback | None = None,
+    ) -> Future[Results]:  # fmt: skip
+        """`step` on copies of the arrays, in the background, after those started before it.
+
+        `callback(results, error, seconds)` runs there when it ends.
+        """
+        copies = [
+            {key: np.array(as_array(value, f"the feed for {key!r}")) for key, value in each.items()}
+            for each in (feeds or {}, output_gradients or {})
+        ]
+        return self._background.submit(lambda: self.step(*copies), callback)
+
+    def forward(self, feeds: Feeds | None = None) -> Results:
+        """The outputs and the loss as in training. It keeps what `gradient` will need."""
+        session, wiring = self.session, self._wiring
+        self._saved = self._gradients = None
+        # Feeding the variables ties both passes to one version of them.
+        variables = list(wiring.variables.values())
+        fixed = dict(zip(variables, session.read(variables), strict=True))
+        fed = self._fed(feeds)
+        kept = [*fed, *wiring.saved]
+        results, arrays = session.run((wiring.results, kept), fed | fixed)
+        self._saved = dict(zip(kept, arrays, strict=True)) | fixed
+        return dict(results)
+
+    def gradient(
+        self, of: Sequence[str | Tensor | Layer] = (), output_gradients: Feeds | None = None
+    ) -> dict[Any, Any]:
+        """After `forward`: each trained variable's gradient by name, and then each one in `of`.
+
+        `of` lists names of inputs, tensors, and layers, which get `LayerGradients`.
+        `output_gradients`, by output, are added to what the loss sends there. The arrays are
+        read-only, as `update` will use them.
+        """
+        session, wiring = self.session, self._wiring
+        if self._saved is None:
+            raise tc.ArgumentError("gradient: call forward first")
+        items = [of] if isinstance(of, str | Tensor | Layer) else list(of)
+        seeded, seeds = self._seeds(output_gradients)
+        backward = wiring.backward(seeded, [t for item in items for t in self._ends(item)])
+        by_variable, others = session.run(tuple(backward), self._saved | seeds)
+        for array in by_variable.values():
+            array.setflags(write=False)
+        self._gradients = _named(wiring.variables, by_variable)
+        found: dict[Any, Any] = dict(self._gradients)
+        arrays = iter(others)
+        for item in items:
+            found[item] = next(arrays)
+            if isinstance(item, Layer):
+                parameters = _named(item.variables, by_variable)
+                found[item] = LayerGradients(found[item], next(arrays), parameters)
+        return found
+
+    def update(self, gradients: Mapping[str, ArrayLike] | None = None) -> None:
+        """After `gradient`: the optimizer's step. `gradients`, by name, replace those found."""
+        session, wiring, optimizer = self.session, self._wiring, self._attached()
+        if self._gradients is None or self._saved is None:
+            raise tc.ArgumentError("update: call forward and gradient first")
+        values = {**self._gradients, **(gradients or {})}
+        if (key := frozenset(values)) not in self._updates:
+            variables = _by_tensor(
+                wiring.variables, dict(zip(values, values, strict=True)), "gradients"
+            )
+            fed = {
+                name: tc.placeholder(v.dtype, v.spec.shape, name) for v, name in variables.items()
+            }
+            step = optimizer.apply({variable: fed[name] for variable, name in variables.items()})
+            self._updates[key] = tc.group(step, track(wiring.statistics)), fed
+        step, fed = self._updates[key]
+        feeds: dict[Tensor, Any] = {tensor: values[name] for name, tensor in fed.items()}
+        feeds |= {each.value: self._saved[each.value] for each in wiring.statistics}
+        feeds |= {t: self._saved[t] for t in wiring.feeds.values() if t in self._saved}
+        # Its look at the variables would force the update to copy them.
+        for variable in wiring.variables.values():
+            self._saved.pop(variable, None)
+        session.run(step, feeds)
+        self._saved = self._gradients = None
+
+    def predict(self, feeds: Feeds | None = None) -> Results:
+        """The outputs in inference, and the loss too. What needs an absent feed is left out."""
+        fed = self._fed(feeds)
+        return dict(self.session.run(self._wiring.predictable(fed.keys()), fed))
+
+    def fit(
+        self, data: fitting.Data, epochs: int = 1, batch_size: int = 32, *,
+        validation: fitting.Data | None = None, shuffle: bool = True, seed: int = 0,
+        progress: bool = True,
+    ) -> fitting.History:  # fmt: skip
+        """Trains for some epochs. Returns each one's mean of the loss and of all scalar outputs.
+
+        Args:
+            data: arrays by name with a row for each sample, or an iterable of ready batches.
+            validation: the same, run in inference after each epoch, for "validation_loss" etc.
+            shuffle: whether rows come in a new order, which follows from `seed` and the count of
+                steps so far. So a run that resumes from a checkpoint sees the same batches.
+        """
+        optimizer, entropy = self._attached(), as_integer(seed, "fit: seed") % 2**64
+        scalars = {name: each for name, each in self._wiring.results.items() if not each.ndim}
+
+        def shuffler() -> np.random.Generator | None:
+            (steps,) = self.session.read([optimizer.iterations])
+            return np.random.default_rng([entropy, int(steps)]) if shuffle else None
+
+        return fitting.fit(
+            lambda feeds: self._step(scalars, feeds, None),
+            self.predict,
+            shuffler,
+            fitting.Batches(data, batch_size, "fit: data"),
+            None
+            if validation is None
+            else fitting.Batches(validation, batch_size, "fit: validation"),
+            as_count(epochs, "fit: epochs"),
+            progress,
+        )
+
+    def link(self, other: TrainingGraph) -> TrainingGraph:
+        """One graph of both. Outputs of this one take the place of the other's inputs of that name.
+
+        Their losses are added. It has this one's optimizer, or else the other's.
+        """
+        if self.session is not other.session:
+            raise tc.ArgumentError("link: build the other graph with session=this.session")
+        joined = copy.copy(self)
+        joined._inputs = other._inputs | self._inputs
+        joined._start(self._wiring.linked(other._wiring), self.optimizer or other.optimizer)
+        return joined
+
+    def weights(self) -> Results:
+        """A copy of each variable's value."""
+        return dict(self.session.run(self._wiring.variables))
+
+    def set_weights(self, values: Feeds) -> None:
+        self.session.write(_by_tensor(self._wiring.variables, values, "set_weights"))
+
+    def optimizer_state(self) -> Results:
+        """A copy of it, under names such as "iterations" and "0/weights/momentum"."""
+        return dict(self.session.run(self._attached().state(self._wiring.variables)))
+
+    def set_optimizer_state(self, values: Feeds) -> None:
+        state = self._attached().state(self._wiring.variables)
+        self.session.write(_by_tensor(state, values, "set_optimizer_state"))
+
+    def save(self, path: PathLike) -> None:
+        """Writes a checkpoint."""
+        checkpoints.save_checkpoint(path, self.session, self.variables, self.optimizer)
+
+    def restore(self, path: PathLike) -> None:
+        checkpoints.load_checkpoint(path, self.session, self.variables, self.optimizer)
+        self._saved = self._gradients = None
+
+    @property
+    def memory_bytes(self) -> int:
+        """Of variables, optimizer state, the last step's intermediates, and what `update` needs."""
+        session, variables = self.session, self._wiring.variables
+        state = self._optimizer.state(variables) if self._optimizer else {}
+        total = sum(tensor.spec.nbytes for tensor in (*variables.values(), *state.values()))
+        saved = {k: v for k, v in (self._saved or {}).items() if k not in variables.values()}
+        total += sum(array.nbytes for array in flatten([saved, self._gradients or {}]))
+        if self._last_step:
+            use = session.memory(*self._last_step)
+            total += use.activations + use.prepared_weights
+        return total
+
+    def _attached(self) -> Optimizer:
+        if self._optimizer is None:
+            raise tc.ArgumentError(
+                "the graph has no optimizer; attach one by setting graph.optimizer"
+            )
+        return self._optimizer
+
+    def _fed(self, feeds: Feeds | None) -> dict[Tensor, Any]:
+        return _by_tensor(self._wiring.feeds, {} if feeds is None else feeds, "feeds")
+
+    def _seeds(self, gradients: Feeds | None) -> tuple[frozenset[str], dict[Tensor, Any]]:
+        wiring = self._wiring
+        names = {tensor: name for name, tensor in wiring.results.items()}
+        given: dict[Any, Any] = {
+            names.get(wiring.copies.get(k, k), k): v for k, v in (gradients or {}).items()
+        }
+        return frozenset(given), _by_tensor(wiring.seeds, given, "output_gradients")
+
+    def _step(self, fetches: Any, feeds: Feeds | None, output_gradients: Feeds | None) -> Results:
+        session, wiring = self.session, self._wiring
+        seeded, seeds = self._seeds(output_gradients)
+        if seeded not in self._steps:
+            step = self._attached().apply(wiring.backward(seeded).parameters)
+            self._steps[seeded] = tc.group(step, track(wiring.statistics))
+        self._saved = self._gradients = None
+        fed, fetches = self._fed(feeds) | seeds, (fetches, self._steps[seeded])
+        results, _ = session.run(fetches, fed)
+        self._last_step = (
+            fetches,
+            {tensor: _stand_in(tensor, value) for tensor, value in fed.items()},
+        )
+        return dict(results)
+
+    def _ends(self, item: str | Tensor | Layer) -> list[Tensor]:
+        """The tensors whose gradients are asked for: a layer's source and result, or just one."""
+        copies = self._wiring.copies
+        ends = [self._inputs.get(item) if isinstance(item, str) else item]
+        if isinstance(item, Layer):
+            calls = [(x, y) for y, x in item.built.sources.items() if y in copies and x in copies]
+            if len(calls) != 1:
+                raise tc.ArgumentError(
+                    f"gradient: {item!r} is used {len(calls)} times in this graph, not once; ask "
+                    "for the tensors on its two sides"
+                )
+            ends = list(calls[0])
+        if not all(isinstance(end, Tensor) and end in copies for end in ends):
+            raise tc.ArgumentError(f"gradient: {item!r} is no input, tensor or layer of this graph")
+        return [as_floating(copies[end], f"gradient: {item!r}") for end in ends]  # type: ignore[index]
+
+
+def _by_tensor(named: Mapping[str, Tensor], values: Feeds, what: str) -> dict[Tensor, Any]:
+    if not isinstance(values, Mapping):
+        raise tc.ArgumentTypeError(f"{what} must be a dict with some of the keys {list(named)}")
+    for key in values:
+        if key not in named and key not in named.values():
+            raise tc.ArgumentError(f"{what}: {key!r} is not one of {list(named)}")
+    return {named.get(key, key): value for key, value in values.items()}
+
+
+def _named(variables: Mapping[str, Tensor], arrays: Mapping[Tensor, np.ndarray]) -> Results:
+    return {name: arrays[variable] for name, variable in variables.items() if variable in arrays}
+
+
+def _name_in(feeds: Mapping[str, Tensor], tensor: Tensor) -> str:
+    return next(name for name, each in feeds.items() if each is tensor)
+
+
+def _constant(feeds: Mapping[str, Tensor], tensor: Tensor, value: ArrayLike) -> Tensor:
+    what = f"TrainingGraph: the value for {_name_in(feeds, tensor)!r}"
+    constant = snapshot_of(as_array(value, what), tensor.dtype, what)
+    if not compatible(constant.spec.shape, tensor.spec.shape):
+        raise tc.ShapeError(f"{what} is {constant.spec}, but that input is {tensor.spec}")
+    return constant
+
+
+def _stand_in(tensor: Tensor, value: ArrayLike) -> np.ndarray:
+    """An array that is planned for like this one, but keeps no batch alive."""
+    if tensor.spec.may_hold_values:
+        return np.array(value)
+    return np.broadcast_to(np.zeros((), tensor.dtype), np.shape(value))

@@ -74,3 +74,24 @@ def test_deblur_restores_a_picture_that_is_already_blurred(run_example, tmp_path
 
 def test_deblur_explains_a_missing_picture(run_example):
     assert "absent.png" in run_example("deblur.py", "absent.png", status=2)
+
+
+def held_out_accuracy(output):
+    return float(re.search(r"held-out accuracy ([\d.]+)%", output)[1])
+
+
+@pytest.mark.slow
+def test_digits_reaches_98_percent_and_plots(run_example, tmp_path):
+    assert held_out_accuracy(run_example("digits.py")) >= 98
+    with Image.open(tmp_path / "digits.png") as picture:
+        assert len(picture.getcolors(2**24)) > 10
+
+
+@pytest.mark.peer
+def test_onnx_runtime_gives_the_fine_tuned_outputs(run_example, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    assert held_out_accuracy(run_example("fine_tune.py")) >= 95
+    held_out = dict(np.load(tmp_path / "fine-tuned" / "held_out.npz"))
+    session = onnxruntime.InferenceSession(tmp_path / "fine-tuned" / "after.onnx")
+    (logits,) = session.run(None, {"image": held_out["image"].astype("float32")})
+    np.testing.assert_allclose(logits, held_out["logits"], atol=1e-3)

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
+from tfconv.engines.protocol import Kernel
 from tfconv.explain import flops, table, title
 from tfconv.interpreter import Call, Interpreter
+from tfconv.lowering.bound import Update
 
 _HEADINGS = ("step", "op", "result", "algorithm", "ms", "share", "GFLOP/s")
 
@@ -56,7 +58,10 @@ def profile(interpreter: Interpreter, feeds: Sequence[np.ndarray], repeats: int)
     """Steps are timed inside whole runs, so that they find the caches as a real run leaves them."""
     binding = interpreter.binding
     samples: list[list[float]] = [[] for _ in binding.steps]
-    timed = list(map(_timed, interpreter.calls, samples))
+    timed = [
+        _timed_update(call, times, step.kernel) if type(step.op) is Update else _timed(call, times)
+        for step, call, times in zip(binding.steps, interpreter.calls, samples, strict=True)
+    ]
     for calls in (interpreter.calls, *[timed] * repeats):
         interpreter.compute(feeds, calls, step=0)
     return Profile(
@@ -78,6 +83,19 @@ def _timed(call: Call, samples: list[float]) -> Call:
         start = time.perf_counter()
         results = call.function(*operands)
         samples.append(time.perf_counter() - start)
+        return results
+
+    return call._replace(function=function)
+
+
+def _timed_update(call: Call, samples: list[float], kernel: Kernel) -> Call:
+    """It may not overwrite the variables here, so it is timed on memory that is already in use."""
+    assert kernel.write
+    write = _timed(call._replace(function=kernel.write), samples).function
+
+    def function(*operands: Any) -> Any:
+        results = call.function(*operands)
+        write(*operands, *results)
         return results
 
     return call._replace(function=function)

@@ -167,3 +167,25 @@ def test_an_epilogue_gives_the_bits_of_the_separate_ops(algorithm, primitive, fi
     residual = normal(plain.shape, seed=1)
     fused = session.run(tc.minimum(tc.relu(y + bias + residual), 6))
     np.testing.assert_array_equal(fused, np.clip(plain + bias + residual, 0, 6))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize(
+    ("shape", "other", "axes"),
+    [
+        ((700, 5, 19), (19,), (0, 1)),
+        ((3, 9001), (3, 1), (1,)),
+        ((2, 37, 2100), (37, 1), (1,)),
+        ((300_000,), (), (0,)),
+        ((4, 5, 6), (5, 1), (0, 1)),  # only partly broadcast along the sum, so it is not fused
+    ],
+)
+def test_a_sum_of_an_expression(shape, other, axes, dtype):
+    random = np.random.default_rng(0)
+    a, b = (random.integers(-3, 4, size).astype(dtype) for size in (shape, other))
+    x, y = tc.placeholder(dtype, shape), tc.placeholder(dtype, other)
+    total, feeds = tc.reduce_sum((x - y) * tc.sign(x), axes), {x: a, y: b}
+    assert ("sum of" in tc.Session().explain(total, feeds)) == (shape != (4, 5, 6))
+    with np.errstate(over="ignore"):
+        expected = ((a - b) * np.sign(a)).sum(axes, "float64").astype(dtype)
+    np.testing.assert_array_equal(tc.Session().run(total, feeds), expected)

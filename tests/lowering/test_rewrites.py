@@ -95,3 +95,20 @@ def test_weights_are_prepared_ahead_unless_they_are_convolved_or_blow_up():
     assert len(steps(tc.conv2D(x, tc.conv2D(W, W, padding="SAME")), FEEDS)) == 2
     large = tc.broadcast_to(VECTOR, [10_000, 4, 6, 4])
     assert steps(tc.concat([x, large]), FEEDS) == ["broadcast_to", "concat"]
+
+
+def test_a_variance_stores_nothing_of_the_inputs_size():
+    _, variance = tc.moments(x, (0, 1, 2))
+    assert [title.split(":")[0] for title in steps(variance, FEEDS)].count("sum of") == 1
+    y = tc.batch_norm(x, training=True)
+    assert tc.Session().memory(y, FEEDS).activations < 2 * FEEDS[x].nbytes
+
+
+def test_each_filter_gradient_comes_before_the_next_input_gradient():
+    big = tc.placeholder("float32", [2, 16, 16, 4])
+    y, filters = big, [tc.variable(W) for _ in range(4)]
+    for w in filters:
+        y = tc.conv2D(y, w, padding="SAME")
+    titles = steps(tc.gradients(y * y, filters), {big: np.ones(big.shape)})
+    kinds = [title.split("(")[1][0] for title in titles if "gradient" in title]
+    assert "".join(kinds) == "fififif"

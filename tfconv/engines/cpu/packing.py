@@ -70,6 +70,7 @@ def moves(filter_offsets: np.ndarray, packed_offsets: np.ndarray, *repeats: Repe
     return np.stack(np.broadcast_arrays(*fields), axis=-1).reshape(-1, len(fields))
 
 
+_ROWS_AT_ONCE = 16
 _MOVE_FIELDS = 11
 _REVERSED = (1, 0, 2, 4, 3, 5, 7, 6, 8, 10, 9)  # the same move with its two sides exchanged
 
@@ -137,6 +138,8 @@ class Panels(Packing):
 
     def moves(self) -> np.ndarray:
         w, taps = self.filter, self.filter.tap_offsets()
+        if w.groups == w.output_step == self.depth == 1 and self.panels > 2:
+            return self._moves_by_rows(taps)
         run = w.inputs if self.depth == 1 else self.depth
         panel, tap, first = np.ix_(range(self.panels), range(len(taps)), range(0, w.inputs, run))
         columns = np.minimum(w.outputs - panel * self.width, self.width)
@@ -150,6 +153,20 @@ class Panels(Packing):
                 self.width if self.depth == 1 else 1,
             ),
             Repeat(columns, w.output_step, self.depth),
+        )
+
+    def _moves_by_rows(self, taps: np.ndarray) -> np.ndarray:
+        """A few rows at a time go to all the panels, so that the filter passes as a stream."""
+        w, (whole, rest) = self.filter, divmod(self.filter.outputs, self.width)
+        tap, first, last = np.ix_(
+            range(len(taps)), range(0, w.inputs, _ROWS_AT_ONCE), range(1 + bool(rest))
+        )
+        return moves(
+            last * whole * self.width + taps[tap] + first * w.input_step,
+            last * whole * self.panel_size + tap * self.tap_size + first * self.width,
+            Repeat(np.where(last, 1, whole), self.width, self.panel_size),
+            Repeat(np.minimum(w.inputs - first, _ROWS_AT_ONCE), w.input_step, self.width),
+            Repeat(np.where(last, rest, self.width), 1, 1),
         )
 
 

@@ -17,12 +17,16 @@ from tfconv.engines.cpu.boxes import list_offsets, outer_sum, round_up, volume
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
 from tfconv.engines.cpu.correlation import Correlation
 from tfconv.engines.cpu.job import Arena, Stage, Table
-from tfconv.engines.cpu.machine import Machine
+from tfconv.engines.cpu.machine import CACHE_LINE, Machine
 from tfconv.engines.cpu.packing import Filter, Panels
-from tfconv.engines.cpu.patch import Layout, Patch, Spread, Transfer
+from tfconv.engines.cpu.patch import Layout, Patch, Spread, Transfer, skewed
 from tfconv.engines.cpu.pool import Operand
+from tfconv.engines.cpu.routines.copy import Copy
 from tfconv.engines.cpu.routines.product import Factors, Product, prefetch_streams, product_for
 from tfconv.engines.cpu.summation import BLOCK, BUDGET, DEFAULT_BUDGET, default_block, totals_for
+from tfconv.engines.forking import cached_property
+
+_TOTALS = Y + 1
 
 
 class _Parameters(NamedTuple, Generic[N]):
@@ -31,14 +35,28 @@ class _Parameters(NamedTuple, Generic[N]):
     taps: N
     chunk: N
     block: N
-    rows: N  # for a whole chunk of the inputs
-    last_rows: N
-    panel_size: N
-    group_size: N
     dy_pitch: N
     patch_at: N
     dy_at: N
     terms_at: N
+
+
+class _Totals(NamedTuple, Generic[N]):
+    """How a task's sums are laid out."""
+
+    rows: N  # for a whole chunk of the inputs
+    last_rows: N
+    panel_size: N
+    group_size: N
+
+
+class _Finish(NamedTuple, Generic[N]):
+    """For a task that keeps its sums in its scratch, as rows, and then copies them into dw."""
+
+    totals_at: N
+    pitch: N
+    taps: N  # the offset of each in dw
+    input_step: N
 
 
 class DirectGradient(FilterGradient):
@@ -75,13 +93,7 @@ class DirectGradient(FilterGradient):
         spreads = compact_spreads(c, counts)
         self.patch = Patch(spreads, counts, inputs, c.compute, planar=self.planar)
         self.dy = Patch([Spread()] * self.rank, counts, outputs, c.compute, padded_to=lanes)
-        self.packing = packing = Panels(Filter.of(c), self.product.width, 1)
-
-        def rows(count: int) -> Table:
-            channel = np.arange(count)
-            in_patch = outer_sum([self.patch.tap_offsets(), channel * self.patch.channel_pitch])
-            in_panel = outer_sum([np.arange(c.taps) * packing.tap_size, channel * packing.width])
-            return Table.of_array(np.stack([in_patch, in_panel], axis=1))
+        self.packing = Panels(Filter.of(c), self.product.width, 1)
 
         self.scratch = scratch = Arena()
         self.parameters = Table.of(
@@ -91,16 +103,37 @@ class DirectGradient(FilterGradient):
                 taps=c.taps,
                 chunk=inputs,
                 block=self.block,
-                rows=rows(inputs),
-                last_rows=rows(c.inputs % inputs),
-                panel_size=packing.panel_size,
-                group_size=packing.panels * packing.panel_size,
                 dy_pitch=self.dy.pixel_pitch,
                 patch_at=scratch.take(self.patch.size, self.itemsize),
                 dy_at=scratch.take(self.dy.size, self.itemsize),
                 terms_at=scratch.take(math.prod(counts)),
             )
         )
+
+    def _totals(self, tap_size: int, pitch: int, panel_size: int, group_size: int) -> _Totals[int]:
+        def rows(count: int) -> Table:
+            channel = np.arange(count)
+            in_patch = outer_sum([self.patch.tap_offsets(), channel * self.patch.channel_pitch])
+            in_totals = outer_sum([np.arange(self.correlation.taps) * tap_size, channel * pitch])
+            return Table.of_array(np.stack([in_patch, in_totals], axis=1))
+
+        chunk = self.box[-2]
+        return _Totals(rows(chunk), rows(self.correlation.inputs % chunk), panel_size, group_size)
+
+    @cached_property
+    def _in_parts(self) -> Table:
+        p = self.packing
+        return Table.of(self._totals(p.tap_size, p.width, p.panel_size, p.panels * p.panel_size))
+
+    @cached_property
+    def _in_scratch(self) -> tuple[Table, int]:
+        """With the number of cells."""
+        w, (*_, inputs, outputs) = self.packing.filter, self.box
+        pitch = skewed(round_up(outputs, self.product.width), w.compute)
+        taps = Table.of_array(w.tap_offsets())
+        finish = _Finish(self.scratch.size, pitch, taps, w.input_step)
+        totals = self._totals(inputs * pitch, pitch, self.product.width, 0)
+        return Table.of(totals, finish), self.correlation.taps * inputs * pitch
 
     def stages(
         self, exact: Correlation, x: Operand, dy: Operand, dw: Operand, workspace: Operand
@@ -112,13 +145,20 @@ class DirectGradient(FilterGradient):
         product = product_for(
             self.machine, c.compute, totals, round_up(c.outputs, self.product.whole.lanes)
         )
+        # A task that has all the boxes of its channels writes dw itself, while its sums are warm.
+        alone = split.parts == c.groups == 1
+        layout, cells = self._in_scratch if alone else (self._in_parts, 0)
         tables = Table.of(
-            [self.parameters, split.table, self.patch.of_x(exact), self.dy.of_y(exact)]
+            [self.parameters, split.table, self.patch.of_x(exact), self.dy.of_y(exact), layout]
         )
-        routine = _GradientTask(Transfer.gather(c), product)
-        stage = Stage(
-            routine, tables, (x, dy, workspace), split.tasks, self.work, self.scratch.size
+        routine = _GradientTask(
+            Transfer.gather(c), product, Copy(totals, c.dtype) if alone else None
         )
+        scratch_bytes = self.scratch.size + round_up(cells * totals.itemsize, CACHE_LINE)
+        operands = (x, dy, dw if alone else workspace)
+        stage = Stage(routine, tables, operands, split.tasks, self.work, scratch_bytes)
+        if alone:
+            return Stages([stage], 0)
         return split.unpacked(stage, self.packing, totals, workspace, dw)
 
 
@@ -126,10 +166,11 @@ class DirectGradient(FilterGradient):
 class _GradientTask(Routine):
     gather: Transfer
     product: Product
+    finish: Copy | None
 
     def emit(
         self, k: Function, tables: Pointer, task: Int, scratch: Pointer,
-        x: Pointer, dy: Pointer, parts: Pointer,
+        x: Pointer, dy: Pointer, result: Pointer,
     ) -> None:  # fmt: skip
         rank, panel = self.gather.rank, self.product.whole
         p = k.read(_Parameters, tables[PARAMETERS].pointer())
@@ -139,9 +180,14 @@ class _GradientTask(Routine):
         patch, terms = scratch.at_byte(p.patch_at), scratch.at_byte(p.terms_at)
         dy_patch = scratch.at_byte(p.dy_at, panel.dtype)
         width, storage = self.product.width, self.gather.copy.source
-        totals = share.part_of(parts.of(panel.totals))
-        totals += first_output // width * p.panel_size + first_input * width
-        rows = inputs.equals(p.chunk).select(p.rows, p.last_rows).pointer()
+        t = k.read(_Totals, tables[_TOTALS].pointer())
+        rows = inputs.equals(p.chunk).select(t.rows, t.last_rows).pointer()
+        if self.finish:
+            f = k.read(_Finish, tables[_TOTALS].pointer() + len(t))
+            totals = scratch.at_byte(f.totals_at, panel.totals)
+        else:
+            totals = share.part_of(result.of(panel.totals))
+            totals += first_output // width * t.panel_size + first_input * width
 
         with share.boxes(rank) as (box, earlier):
             list_offsets(k, terms, box.counts, (0, x_layout.paces))
@@ -158,9 +204,14 @@ class _GradientTask(Routine):
                 )
                 factors = Factors(
                     patch, rows, inputs * p.taps, terms, volume(box.counts), dy_patch, p.dy_pitch,
-                    totals + group * p.group_size, accumulate=earlier, block=p.block,
+                    totals + group * t.group_size, accumulate=earlier, block=p.block,
                     streams=streams,
                 )  # fmt: skip
                 self.product.call(
-                    k, factors, outputs.ceil_div(panel.lanes) * panel.lanes, width, p.panel_size
+                    k, factors, outputs.ceil_div(panel.lanes) * panel.lanes, width, t.panel_size
                 )
+        if self.finish:
+            dw = result.of(storage) + (first_input * f.input_step + first_output)
+            with k.loop(p.taps) as tap:
+                ends = totals + tap * p.chunk * f.pitch, dw + f.taps.pointer()[tap]
+                k.call(self.finish, *ends, inputs, f.pitch, f.input_step, outputs, 1, 1)

@@ -95,3 +95,8 @@ def test_onnx_runtime_gives_the_fine_tuned_outputs(run_example, tmp_path):
     session = onnxruntime.InferenceSession(tmp_path / "fine-tuned" / "after.onnx")
     (logits,) = session.run(None, {"image": held_out["image"].astype("float32")})
     np.testing.assert_allclose(logits, held_out["logits"], atol=1e-3)
+
+
+@pytest.mark.slow
+def test_sequences_learns_the_digits(run_example):
+    assert held_out_accuracy(run_example("sequences.py")) >= 96

@@ -98,6 +98,7 @@ from tfconv.ops.builders import (
 )
 from tfconv.ops.elementwise import where
 from tfconv.ops.gather import gather
+from tfconv.ops.lstm import lstm
 from tfconv.ops.matmul import matmul
 from tfconv.ops.normalization import (
     batch_norm,
@@ -212,6 +213,7 @@ __all__ = [
     "logical_and",
     "logical_not",
     "logical_or",
+    "lstm",
     "matmul",
     "max_pool",
     "maximum",

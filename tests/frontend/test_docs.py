@@ -8,7 +8,9 @@ import tfconv as tc
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-@pytest.mark.parametrize("page", ["guide.md", "networks.md", "layers.md", "training.md", "arrayfire.md"])
+@pytest.mark.parametrize(
+    "page", ["guide.md", "networks.md", "layers.md", "training.md", "lstm.md", "arrayfire.md"]
+)
 def test_the_examples_run(monkeypatch, session, page):
     monkeypatch.setattr("tfconv.session._default_session", lambda: session)
     monkeypatch.setattr(tc.Session.__init__, "__defaults__", ("numpy", None, "auto"))

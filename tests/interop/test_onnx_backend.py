@@ -74,8 +74,8 @@ def test_the_node_tests_pass(cases, op_type):
             raise
 
 
-@pytest.mark.parametrize(("op_type", "count"), [("Conv", 6), ("ConvTranspose", 11)])
-def test_every_convolution_test_passes_on_the_cpu_engine(cases, op_type, count):
+@pytest.mark.parametrize(("op_type", "count"), [("Conv", 6), ("ConvTranspose", 11), ("LSTM", 4)])
+def test_every_convolution_and_lstm_test_passes_on_the_cpu_engine(cases, op_type, count):
     assert len(cases[op_type]) >= count
     for case in cases[op_type]:
         check(case, "cpu")

@@ -6,13 +6,23 @@ import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
 
-from tfconv.lowering import chains, convolutions, fusion, layout, recompute, schedule, simplify
+from tfconv.lowering import (
+    chains,
+    convolutions,
+    fusion,
+    layout,
+    recompute,
+    recurrent,
+    schedule,
+    simplify,
+)
 from tfconv.lowering.bound import Convolve
 from tfconv.lowering.flow import Flow
 
 Rewrite = Callable[[Flow], None]
 
 OPTIONAL: tuple[Rewrite, ...] = (
+    recurrent.project_first,
     simplify.drop_identities,
     simplify.sums_as_reductions,
     simplify.delay_broadcasts,

@@ -2,11 +2,14 @@
 
 from tfconv.nn.basic import BatchNorm, Dense, Dropout, Sequential, flatten
 from tfconv.nn.convolution import Convolution, ConvolutionGradients
+from tfconv.nn.gates import join_gates, split_gates
 from tfconv.nn.layer import Layer
 from tfconv.nn.quantization import Quantized
+from tfconv.nn.recurrent import LSTM
 from tfconv.nn.saving import load, save
 
 __all__ = [
+    "LSTM",
     "BatchNorm",
     "Convolution",
     "ConvolutionGradients",
@@ -16,6 +19,8 @@ __all__ = [
     "Quantized",
     "Sequential",
     "flatten",
+    "join_gates",
     "load",
     "save",
+    "split_gates",
 ]

@@ -15,13 +15,14 @@ from tfconv.files import Format, InvalidFileError, PathLike
 from tfconv.nn import basic
 from tfconv.nn.convolution import Convolution
 from tfconv.nn.layer import Layer, joined
+from tfconv.nn.recurrent import LSTM
 from tfconv.session import session_or_default
 
 FORMAT = Format("tfconv layer", 1)
 
 _LAYERS: dict[str, type[Layer]] = {
     kind.__name__: kind
-    for kind in (basic.BatchNorm, basic.Dense, basic.Dropout, basic.Sequential, Convolution)
+    for kind in (basic.BatchNorm, basic.Dense, basic.Dropout, basic.Sequential, Convolution, LSTM)
 }
 _ENUMS: dict[str, type[enum.Enum]] = {"Padding": tc.Padding, "DataFormat": tc.DataFormat}
 _FUNCTIONS: dict[str, Callable[..., Any]] = {"flatten": basic.flatten} | {

@@ -49,8 +49,8 @@ def correlate(
     if len(plans) > 1:
         name += f" in {len(plans)} phases"
     if constant_filter and plans:
-        packer = _packer(tuple(placements), arena.size, team)
-        return Work(name, [*setup, *main, *last], operands, 0, {1: packer})
+        prepare = _packer(tuple(placements), arena.size, team)
+        return Work(name, [*setup, *main, *last], operands, 0, {1: prepare})
     stages = list(setup)
     for stage, (packing, in_filter, _) in zip(main, placements, strict=True):
         stages += _with_packing(stage, packing, array(1, in_filter), team, arena)
@@ -119,6 +119,10 @@ def _packer(placements: tuple[_Placement, ...], size: int, team: Team) -> _Packe
     return _Packer(placements, size, kernel.run)
 
 
+def packer(packing: Packing, team: Team) -> Preparation:
+    return _packer((_Placement(packing, 0, 0),), _packed_bytes(packing), team)
+
+
 class Packers:
     """The packings that several plans want of one filter, side by side in one buffer."""
 
@@ -126,16 +130,16 @@ class Packers:
         self._arena = Arena()
         self._offsets: dict[_Packer, int] = {}
 
-    def offset(self, packer: Preparation) -> int:
-        assert isinstance(packer, _Packer)
-        if packer not in self._offsets:
-            self._offsets[packer] = self._arena.take(packer.size, 1)
-        return self._offsets[packer]
+    def offset(self, each: Preparation) -> int:
+        assert isinstance(each, _Packer)
+        if each not in self._offsets:
+            self._offsets[each] = self._arena.take(each.size, 1)
+        return self._offsets[each]
 
     def joined(self, team: Team) -> Preparation:
         placements = tuple(
             placement._replace(in_packed=placement.in_packed + offset)
-            for packer, offset in self._offsets.items()
-            for placement in packer.placements
+            for each, offset in self._offsets.items()
+            for placement in each.placements
         )
         return _packer(placements, self._arena.size, team)

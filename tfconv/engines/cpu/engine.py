@@ -20,6 +20,7 @@ from tfconv.engines.cpu.operations.epilogue import Epilogue
 from tfconv.engines.cpu.operations.moves import zeros
 from tfconv.engines.cpu.planner import Fft, Planner
 from tfconv.engines.cpu.pool import MOST_THREADS
+from tfconv.engines.cpu.recurrent import plan as recurrent
 from tfconv.engines.cpu.threads import default_threads
 from tfconv.engines.cpu.work import Work, Writer, runner
 from tfconv.engines.host import HostEngine
@@ -28,6 +29,7 @@ from tfconv.graph.op import Op
 from tfconv.graph.spec import Spec, known
 from tfconv.lowering.bound import Chain
 from tfconv.ops.geometry import Convolution, Primitive
+from tfconv.ops.recurrence import LstmBackprop, Recurrence
 
 
 class CpuEngine(HostEngine):
@@ -43,11 +45,14 @@ class CpuEngine(HostEngine):
 
     def operation(self, op: Op, operands: Sequence[Spec]) -> Kernel:
         results = op.infer(operands)
-        work = (
-            chains.chain([link.convolution for link in op.links], self.team, self._band)
-            if type(op) is Chain
-            else dispatch.plan(op, operands, results, self.team.machine)
-        )
+        if type(op) is Chain:
+            work: Work | None = chains.chain(
+                [link.convolution for link in op.links], self.team, self._band
+            )
+        elif isinstance(op, Recurrence | LstmBackprop):
+            work = recurrent.plan(op, operands, self.team)
+        else:
+            work = dispatch.plan(op, operands, results, self.team.machine)
         if work is None:
             return super().operation(op, operands)
         return work.kernel(self.team, *(allocator(known(r.shape), r.dtype) for r in results))

@@ -78,6 +78,7 @@ class Stage(NamedTuple):
     scratch_bytes: int = 0
     prologue: Sequence[Stage] = ()  # what each thread runs for itself before its first task
     epilogue: Stage | None = None  # its tasks each follow the task of the same index
+    tasks_per_round: int = 0  # if any: a round starts only when the one before it has ended
 
 
 class _Header(NamedTuple, Generic[N]):
@@ -128,7 +129,11 @@ class _Entry(Routine):
             with k.loop(step.tasks, step=step.tasks_per_slice) as start:
                 stop = (start + step.tasks_per_slice).min(step.tasks)
                 pool.run_batch(k, batch, start, stop)
-                with k.when(step.checks_signals > 0):
+                period = step.tasks_per_check
+                with (
+                    k.when(period > 0),
+                    k.when(stop.equals(step.tasks) | (stop // period > start // period)),
+                ):
                     k.call("PyEval_RestoreThread", python[0])
                     # It returns a C int, of which the low bit tells -1 from 0.
                     with k.when((k.call("PyErr_CheckSignals") % 2).equals(1)):
@@ -189,14 +194,15 @@ class Team(NamedTuple):
 
     def _step(self, stage: Stage, *, checks_signals: bool = False) -> Step[int]:
         team = max(min(self.threads, stage.tasks, int(2 * stage.cycles / PARALLEL_CYCLES)), 1)
+        between_checks = team * math.ceil(stage.tasks * _SLICE_CYCLES / max(stage.cycles, 1))
         return Step(
             task=Address.of_code(compiler.load(stage.routine, self.machine)),
             parameters=stage.parameters,
             operands=Table.of(*stage.operands, *[pool.WORKSPACE] * (3 - len(stage.operands))),
             tasks=stage.tasks,
             threads=team,
-            tasks_per_slice=team * math.ceil(stage.tasks * _SLICE_CYCLES / max(stage.cycles, 1)),
-            checks_signals=checks_signals,
+            tasks_per_slice=stage.tasks_per_round or between_checks,
+            tasks_per_check=checks_signals * between_checks,
             prologue=self.steps(stage.prologue) if stage.prologue else 0,
             prologue_steps=len(stage.prologue),
             epilogue=self.steps([stage.epilogue]) if stage.epilogue else 0,

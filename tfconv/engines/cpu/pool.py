@@ -70,7 +70,7 @@ class Step(NamedTuple, Generic[N]):
     tasks: N
     threads: N
     tasks_per_slice: N
-    checks_signals: N
+    tasks_per_check: N  # for signals, or 0 for never
     prologue: N  # steps that each thread runs in full, for itself, before its first task
     prologue_steps: N
     epilogue: N  # a step, or 0, whose tasks each follow the task of the same index

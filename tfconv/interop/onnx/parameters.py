@@ -19,11 +19,13 @@ _LEARNED = {
     "GroupNormalization": (1, 2),
     "InstanceNormalization": (1, 2),
     "LayerNormalization": (1, 2),
+    "LSTM": (1, 2, 3, 7),
     "MatMul": (0, 1),
     "PRelu": (1,),
 }
 _AFFINE = ("Add", "Mul")
 _REARRANGING = frozenset({"Cast", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
+_PICKING = _REARRANGING | {"Pad", "Slice"}  # as exporters arrange an LSTM's gates
 # What may lie between a layer and its bias: a scale, or the cropping and shuffling of tf2onnx.
 _BEFORE_A_BIAS = _REARRANGING | {"Mul", "Slice", "DepthToSpace"}
 _FLOATS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
@@ -39,20 +41,21 @@ def parameter_uses(graph: onnx.GraphProto) -> dict[Use, str]:
     Where they name each copy with an Identity node, each copy is a variable of its own.
     """
     shapes = {each.name: each.dims for each in graph.initializer if each.data_type in _FLOATS}
-    # For an initializer that has been rearranged: the use that first read it, and its name.
-    origins: dict[str, tuple[Use, str]] = {}
+    # For what is made of rearranged initializers: the uses that first read them, and their names.
+    origins: dict[str, dict[Use, str]] = {}
     uses: dict[Use, str] = {}
     for node, learned in _learned_operands(graph):
         for index, name in enumerate(node.input):
             shape = shapes.get(name)
-            origin = ((node.output[0], index), name) if shape else origins.get(name)
+            origin = {(node.output[0], index): name} if shape else origins.get(name)
             # Such as the 3 of a hard swish, which tf2onnx stores with the rank of the data.
             is_number = shape and len(shape) > 1 and set(shape) == {1} and node.op_type in _AFFINE
             if origin and index in learned and not is_number:
-                uses[origin[0]] = origin[1]
-            elif origin and index == 0 and node.op_type in _REARRANGING:
+                uses |= origin
+            elif origin and (node.op_type == "Concat" or (index == 0 and node.op_type in _PICKING)):
                 is_copy = node.op_type == "Identity" and name in shapes
-                origins[node.output[0]] = (origin[0], node.output[0]) if is_copy else origin
+                renamed = dict.fromkeys(origin, node.output[0]) if is_copy else origin
+                origins.setdefault(node.output[0], {}).update(renamed)
     return uses
 
 

@@ -15,6 +15,8 @@ from tfconv.graph.tensor import Tensor
 from tfconv.interop.errors import UnsupportedError
 from tfconv.interop.onnx.exporters import RULES
 from tfconv.interop.onnx.exporters.emitting import OnnxOp
+from tfconv.nesting import flatten
+from tfconv.ops.gather import Gather
 from tfconv.ops.shaping import Reshape, Transpose
 from tfconv.ops.sources import Constant, Placeholder
 from tfconv.ops.tables import Table
@@ -58,9 +60,12 @@ class Translation:
             elif isinstance(tensor.op, OnnxOp):
                 self._write(tensor.op, tensor, origin)
             elif tensor not in self._rewritten:
-                self._rewritten[tensor] = _rewrite(tensor, origin)
-                stack.append((self._rewritten[tensor], origin))
-            elif (equal := self._rewritten[tensor]) in self._arrays:
+                self._rewritten.update(
+                    zip(tensor.node.outputs, _rewrite(tensor, origin), strict=False)
+                )
+            elif not self._is_done(equal := self._rewritten[tensor]):
+                stack.append((equal, origin))
+            elif equal in self._arrays:
                 self._arrays[tensor] = self._arrays[equal]
             else:
                 self._names[tensor] = self._names[equal]
@@ -83,6 +88,11 @@ class Translation:
             self._arrays[tensor] = source[0].transpose(op.permutation), source[1]
         elif source and isinstance(op, Reshape) and is_known(spec.shape):
             self._arrays[tensor] = source[0].reshape(spec.shape), source[1]
+        elif source and isinstance(op, Gather) and is_known(inputs[1].spec.values):
+            self._arrays[tensor] = (
+                op.evaluate(source[0], inputs[1].spec.entries().astype(int))[0],
+                source[1],
+            )
         elif source and isinstance(op, Table):
             self._arrays[tensor] = op.evaluate(source[0])[0], tensor
         return tensor in self._arrays
@@ -104,13 +114,16 @@ class Translation:
         self._names.update((node.output(index), name) for index, name in enumerate(outputs))
 
 
-def _rewrite(tensor: Tensor, origin: Tensor) -> Tensor:
+def _rewrite(tensor: Tensor, origin: Tensor) -> list[Tensor]:
     op = tensor.op
     if isinstance(op, Placeholder):
         raise ArgumentError(f"onnx.save: the outputs depend on {tensor!r}; list it in inputs")
     try:
         if type(op) not in RULES:
             raise UnsupportedError(f"ONNX has nothing like {op.kind}{_ADVICE.get(op.kind, '')}")
-        return RULES[type(op)](op, tensor.node)
+        results = flatten(RULES[type(op)](op, tensor.node))
+        if tensor.index >= len(results):
+            raise UnsupportedError(f"ONNX lacks what {op.kind} keeps for its gradient")
+        return results
     except UnsupportedError as error:
         raise UnsupportedError(f"onnx.save: cannot export {origin!r}: {error}") from None

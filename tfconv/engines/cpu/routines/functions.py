@@ -67,7 +67,7 @@ def _power_of_two(n: Vec) -> Vec:
 
 def _split_exp(x: Vec) -> tuple[Vec, Vec]:
     """The whole n and the small p for which exp(x) = 2**n * (1 + p)."""
-    n = x * float(1 / _LN2) + _rounder(x) - _rounder(x)
+    n = x.fma(float(1 / _LN2), x.filled(_rounder(x))) - _rounder(x)
     r = n.fma(float(_LN2_HIGH - _LN2), n.fma(-float(_LN2_HIGH), x))
     series = _horner(r, [1 / math.factorial(power) for power in range(2, _terms(x, 8, 14))])
     return n, (r * r).fma(series, r)
@@ -80,9 +80,29 @@ def exp(x: Vec) -> Vec:
     return (p + 1) * _power_of_two(half) * _power_of_two(n - half)
 
 
+def _doubling(x: Vec, factor: float) -> tuple[Vec, Vec]:
+    """The power of two s and the small p for which exp(factor * x) = s * (1 + p).
+
+    It is quicker than `_split_exp`, and errs as much as rounding x once more would.
+    """
+    info, slope = np.finfo(x.dtype), factor / float(_LN2)
+    offset = _rounder(x) + info.maxexp - 1
+    biased = x.fma(slope, x.filled(offset))
+    r = x.fma(slope, x.filled(offset) - biased)
+    scale = (biased.view(bits_dtype(x.dtype)) << int(info.nmant)).view(x.dtype)
+    return scale, r * _horner(r, _doubling_series(_terms(x, 5, 11)))
+
+
+@functools.cache
+def _doubling_series(terms: int) -> list[float]:
+    """Of (2**r - 1) / r up to |r| = 1/2: Taylor's, without its highest Chebyshev terms."""
+    taylor = np.polynomial.Polynomial([float(_LN2**n / math.factorial(n)) for n in range(1, 20)])
+    kept = taylor.convert(domain=(-0.5, 0.5), kind=np.polynomial.Chebyshev).truncate(terms)
+    return list(kept.convert(kind=np.polynomial.Polynomial).coef)
+
+
 def tanh(x: Vec) -> Vec:
-    n, p = _split_exp(abs(_clamp(x, 20)) * 2)
-    scale = _power_of_two(n)
+    scale, p = _doubling(abs(x).min(x.filled(20)), 2)
     exp_minus_one = scale.fma(p, scale - 1)
     return _with_sign_of(exp_minus_one / (exp_minus_one + 2), x)
 
@@ -90,6 +110,13 @@ def tanh(x: Vec) -> Vec:
 def sigmoid(x: Vec) -> Vec:
     small = exp(-abs(x))
     return (x < 0).select(small, x.filled(1)) / (small + 1)
+
+
+def gate(x: Vec) -> Vec:
+    """The sigmoid in half the time. Its far tail errs by a dozen ulps, and has no subnormals."""
+    lowest, one = -np.finfo(x.dtype).maxexp * float(_LN2), x.filled(1)
+    scale, p = _doubling(x.max(x.filled(lowest)).min(x.filled(40)), -1)
+    return one / scale.fma(p + 1, one)
 
 
 def log(x: Vec) -> Vec:

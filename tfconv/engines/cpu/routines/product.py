@@ -74,7 +74,7 @@ class Panel(Routine):
     @property
     def short_height(self) -> int:
         """The tile for the last rows: the least that still hides the latency of an FMA."""
-        return min(max(-(-8 // self.vectors), self.height // 2), self.height * 2 // 3)
+        return min(max(-(-8 // self.vectors), self.height // 2), self.height * 2 // 3) or 1
 
     def cycles(self, rows: int, terms: int, block: int) -> float:
         per_term = max(self.vectors, 1.3) / 2
@@ -227,6 +227,19 @@ class Product(Routine):
         cycles = panels * self.whole.cycles(rows, terms, block)
         return cycles + (self.rest.cycles(rows, terms, block) if leftover and self.rest else 0)
 
+    def term_cycles(self, rows: int, columns: int) -> float:
+        """Tile by tile: its FMAs, its loads, or the latency of one FMA."""
+
+        def of_panel(p: Panel) -> float:
+            tall, left = divmod(rows, p.height)
+            heights = [p.height] * tall + [
+                p.height if left > p.short_height else p.short_height
+            ] * bool(left)
+            return sum(max(h * p.vectors / 2, (h + p.vectors + 1) / 2, 4) + 0.3 for h in heights)
+
+        rest = of_panel(self.rest) if self.rest else 0
+        return columns // self.whole.columns * of_panel(self.whole) + rest
+
     def call(
         self, k: Function, factors: Factors, columns: Int, b_step: Index,
         c_step: Index | None = None, repeats: Repeats = _ONCE,
@@ -286,11 +299,27 @@ def dots_for(
     )
 
 
-def _product(machine: Machine, widest: Panel, columns: int) -> Product:
+@functools.lru_cache(maxsize=256)
+def product_for_rows(machine: Machine, dtype: np.dtype, columns: int, rows: int) -> Product:
+    """For so few rows that tiles must fit them. Columns are rounded up to whole vectors."""
+    lanes = machine.lanes(dtype, columns)
+    columns = -(-columns // lanes) * lanes
+
+    def fitted(vectors: int) -> Product:
+        widest = Panel(dtype, dtype, lanes, vectors * lanes, 0)
+        tiles = -(-rows // _product(machine, widest, columns).whole.height)
+        return _product(machine, widest, columns, -(-rows // tiles))
+
+    usual = machine.registers // 8
+    options = map(fitted, range(usual, 2 * usual + 1))
+    return min(options, key=lambda product: product.term_cycles(rows, columns))
+
+
+def _product(machine: Machine, widest: Panel, columns: int, most_rows: int = _MOST_ROWS) -> Product:
     def panel(columns: int) -> Panel:
         vectors = attrs.evolve(widest, columns=columns).vectors
         # Beside the tile, one row of b and one cell of a are live.
-        height = min((machine.registers - vectors - 1) // vectors, _MOST_ROWS)
+        height = min((machine.registers - vectors - 1) // vectors, most_rows)
         return attrs.evolve(widest, columns=columns, height=height)
 
     width = min(widest.columns, columns)

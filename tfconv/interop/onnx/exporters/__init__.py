@@ -4,7 +4,9 @@ A rule may use `emit` and any other op, so applying the rules over and over leav
 """
 
 from tfconv.graph.op import Op
-from tfconv.interop.onnx.exporters import arithmetic, arrays, sliding, tables
+from tfconv.interop.onnx.exporters import arithmetic, arrays, recurrent, sliding, tables
 from tfconv.interop.onnx.exporters.emitting import Rule
 
-RULES: dict[type[Op], Rule] = arithmetic.RULES | arrays.RULES | sliding.RULES | tables.RULES
+RULES: dict[type[Op], Rule] = (
+    arithmetic.RULES | arrays.RULES | recurrent.RULES | sliding.RULES | tables.RULES
+)

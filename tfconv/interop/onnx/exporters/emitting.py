@@ -20,8 +20,8 @@ from tfconv.ops.shaping import Sizes, as_sizes
 
 OPSET, IR_VERSION = 18, 8
 
-# Takes a node's op and the node.
-Rule = Callable[[Any, Node], Tensor]
+# Takes a node's op and the node. It may give a list, for the node's first few results.
+Rule = Callable[[Any, Node], Tensor | list[Tensor]]
 
 
 @attrs.frozen(eq=False)

@@ -4,6 +4,7 @@ from tfconv.interop.onnx.importers import (
     arithmetic,
     indexing,
     layers,
+    recurrent,
     reductions,
     resize,
     shapes,
@@ -14,6 +15,16 @@ from tfconv.interop.onnx.importers.call import Converter
 
 CONVERTERS: dict[str, Converter] = {
     op_type: converter
-    for family in (arithmetic, indexing, layers, reductions, resize, shapes, sliding, values)
+    for family in (
+        arithmetic,
+        indexing,
+        layers,
+        recurrent,
+        reductions,
+        resize,
+        shapes,
+        sliding,
+        values,
+    )
     for op_type, converter in family.CONVERTERS.items()
 }

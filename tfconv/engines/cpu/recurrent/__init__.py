@@ -1,0 +1,1 @@
+"""The time loop of an LSTM and of its gradient."""

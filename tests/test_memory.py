@@ -69,6 +69,7 @@ def growth_over_new_lengths(options, count):
 
         for half in lengths.reshape(2, 4, -1):
             list(pool.map(run_each, half))
+            run_each(lengths[:1200])  # plans differ in size, so the caches must end alike
             gc.collect()
             usage.append(np.array([resident_bytes(), sys.getallocatedblocks()]))
     return usage[1] - usage[0]

@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import secrets
+import shutil
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 import safetensors.numpy
 
-from tfconv.graph.errors import Error
+from tfconv.graph.errors import DTypeError, Error
 
 PathLike = str | os.PathLike[str]
 
@@ -26,9 +27,12 @@ class InvalidFileError(Error, ValueError):
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once all of it has been written."""
+    path = path.parent.resolve(strict=True).joinpath(path.name).resolve()  # a link stays one
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         with partial.open("xb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(path, partial)
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -47,8 +51,12 @@ class Format(NamedTuple):
         text = json.dumps(details)
         metadata = {"format": self.name, "version": str(self.version), "details": text}
         metadata["crc32"] = _checksum(arrays, text)
+        try:
+            contents = safetensors.numpy.save(dict(arrays), metadata)
+        except safetensors.SafetensorError as error:
+            raise DTypeError(f"a {self.name} cannot hold these arrays: {error}") from None
         with replacing(Path(path)) as file:
-            file.write(safetensors.numpy.save(dict(arrays), metadata))
+            file.write(contents)
 
     def read(self, path: PathLike) -> tuple[dict[str, np.ndarray], Any]:
         Path(path).open("rb").close()  # for the system's own error, which names the path

@@ -155,6 +155,17 @@ class TestGuard:
         masked = harness.compute(session, layer, "filter_gradient", operands)
         np.testing.assert_allclose(masked, clean, atol=1e-5 * np.abs(clean).max())
 
+    @pytest.mark.parametrize("value", [1e9, -9999.0])
+    def test_a_mask_on_one_channel_keeps_a_value_from_that_channel(self, algorithm, value):
+        layer = suitable(algorithm, extents=(40, 40))
+        x, _, dy = operands = layer.normal_operands()
+        dy[:, 8:13, 8:13, 0] = 0
+        session = forced_session(algorithm)
+        clean = harness.compute(session, layer, "filter_gradient", operands)[..., 0]
+        x[:, 10, 10] = value
+        masked = harness.compute(session, layer, "filter_gradient", operands)[..., 0]
+        np.testing.assert_allclose(masked, clean, atol=1e-5 * np.abs(clean).max())
+
     def test_a_border_value_reaches_only_the_taps_that_see_it(self, algorithm):
         layer = suitable(algorithm, extents=(23, 23), padding="VALID")
         operands, session = layer.normal_operands(), forced_session(algorithm)

@@ -6,6 +6,7 @@ import pytest
 
 import tfconv as tc
 from tests.interop.onnx_models import assert_all_close, normal, run_onnx_runtime, run_tfconv
+from tfconv import nn
 from tfconv.graph.op import Op
 from tfconv.interop.onnx import UnsupportedError, save, saving
 from tfconv.interop.onnx.exporters import RULES
@@ -123,11 +124,8 @@ def test_every_op_has_a_rule_or_is_known_to_need_none():
         return {leaf for child in children for leaf in leaves(child)} if children else {op.__name__}
 
     sources, refused = {"Constant", "Placeholder", "Variable"}, {"Assign", "Group", "RandomUniform"}
-    assert leaves(Op) - {op.__name__ for op in RULES} <= sources | refused | {
-        "Fused",
-        "Recurrence",
-        "LstmBackprop",
-    }
+    refused |= {"Fused", "InTraining", "Recurrence", "LstmBackprop"}
+    assert leaves(Op) - {op.__name__ for op in RULES} <= sources | refused
 
 
 @pytest.mark.parametrize("function", sorted(set(FUNCTIONS) - {"where"}))
@@ -159,6 +157,7 @@ def test_a_long_chain_needs_no_recursion(tmp_path):
     ("build", "error", "message"),
     [
         (lambda x: tc.dropout(x, 0.5), UnsupportedError, "training=False"),
+        (lambda x: nn.BatchNorm()(x[None], True), UnsupportedError, "training=False"),
         (lambda x: tc.assign(tc.variable(normal(2)), x), UnsupportedError, "assign"),
         (lambda x: tc.cast(x, "complex64"), UnsupportedError, "complex64"),
         (lambda x: x + tc.placeholder("float32", [], "other"), tc.ArgumentError, "'other'"),

@@ -218,3 +218,23 @@ def test_what_pytorch_exports_loads_and_trains(tmp_path, exporter):
         optimizer.zero_grad()
         expected.square().sum().backward()
         optimizer.step()
+
+
+@pytest.mark.peer
+@pytest.mark.filterwarnings("ignore")
+def test_an_export_with_dynamic_axes_keeps_its_features(tmp_path):
+    torch = pytest.importorskip("torch")
+    module, path = torch.nn.LSTM(5, 3, batch_first=True, bidirectional=True), tmp_path / "lstm.onnx"
+    axes = {"input_names": ["x"], "dynamic_axes": {"x": [0, 1]}}
+    torch.onnx.export(module, (torch.tensor(X),), path, dynamo=False, **axes)
+    assert next(iter(onnx.load(path).outputs.values())).shape == (None, None, 6)
+
+
+def test_only_an_lstms_arrays_are_split():
+    others = {"l1_weights": np.ones((3, 3, 8, 16)), "l1_bias": np.ones(16)}
+    assert nn.split_gates(others).keys() == others.keys()
+
+
+def test_two_directions_do_not_pass_for_two_layers():
+    with pytest.raises(tc.ShapeError, match="bidirectional"):
+        nn.LSTM.from_keras([np.ones((5, 12)), np.ones((3, 12))] * 2)

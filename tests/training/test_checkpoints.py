@@ -8,8 +8,8 @@ import safetensors.numpy
 
 import tfconv as tc
 from tests.processes import linux_only, run_python
-from tests.training.support import Classifier, assert_same, batch
-from tfconv import train
+from tests.training.support import Classifier, assert_same, batch, normal
+from tfconv import nn, train
 from tfconv.train import checkpoints
 
 
@@ -114,7 +114,7 @@ def test_a_mismatched_file_changes_nothing(path, hidden, optimizer, message):
 _DYING = """
 import os, resource, signal, sys
 import numpy as np, tfconv as tc
-from tfconv import train
+from tfconv import nn, train
 signal.signal(signal.SIGXFSZ, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
 session, w = tc.Session("numpy"), tc.variable(np.ones(100_000))
 resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
@@ -129,3 +129,49 @@ def test_a_kill_halfway_through_a_save_leaves_the_last_checkpoint(path):
     assert sorted(each.stat().st_size for each in path.parent.iterdir()) == [len(before), 300_000]
     assert path.read_bytes() == before
     assert checkpoints.FORMAT.read(os.fspath(path))[1]["random_step"] == 1
+
+
+def test_unnamed_layers_keep_their_weights_however_the_graph_reaches_them(path):
+    x, first, second = tc.placeholder("float32", [None, 4], "x"), nn.Dense(4), nn.Dense(4)
+    outputs, feeds = {"first": first(x), "second": second(x)}, {"x": normal(2, 4)}
+    saved = train.TrainingGraph(x, outputs, loss=outputs["second"] - outputs["first"])
+    saved.save(path)
+    restored, session = train.TrainingGraph(x, outputs), tc.Session()
+    expected = restored.predict(feeds)
+    restored.restore(path)
+    train.load_checkpoint(path, session, [second, first])
+    assert_same(restored.predict(feeds), expected)
+    assert_same(session.run(outputs, {x: feeds["x"]}), expected)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_graph_has_its_models_variables_under_their_paths(training):
+    x, inner = tc.placeholder("float32", [None, 4]), nn.Dense(4)
+    body = nn.Sequential([nn.Dense(4), nn.Dropout(0), nn.Dropout(0.5)])
+    body(x)
+    model = nn.Sequential([body, lambda y: y + inner(y), nn.Dense(2)])
+    assert train.TrainingGraph(x, model(x, training)).variables == model.variables
+    assert {"0/0/weights", "0/1/seed", "called_0/weights"} < model.variables.keys()
+
+
+def test_an_unfrozen_graph_takes_the_variables_alone(path):
+    built = Classifier.build()
+    frozen = built.graph(train.Adam(), frozen=built.model[:3])
+    frozen.step(batch())
+    frozen.save(path)
+    whole = built.graph(train.Adam())
+    whole.restore(path, optimizer=False)
+    assert_same(whole.weights(), frozen.weights())
+
+
+def test_a_save_keeps_links_and_permissions(path):
+    graph, link = Classifier.build().graph(), path.with_name("latest")
+    path.touch()
+    path.chmod(0o600)
+    link.symlink_to(path)
+    graph.save(link)
+    assert link.is_symlink()
+    assert path.stat().st_mode & 0o777 == 0o600
+    graph.restore(path)
+    with pytest.raises(FileNotFoundError, match="absent'"):
+        graph.save(path.with_name("absent") / "file")

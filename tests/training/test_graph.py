@@ -201,3 +201,75 @@ def test_a_failed_step_changes_nothing():
 def test_misuse_is_named(act, message):
     with pytest.raises(tc.Error, match=message):
         act(Classifier.build().graph())
+
+
+def test_gradient_sees_the_masks_of_forward_even_behind_a_constant():
+    x = tc.placeholder("float32", [8, 4], "x")
+    y = nn.Dropout(0.5, seed=1)(x, training=True)
+    graph = train.TrainingGraph(x, {"y": y}, loss=y * y, constants={"x": np.ones((8, 4))})
+    kept = graph.forward()["y"] != 0
+    np.testing.assert_array_equal(graph.gradient(["x"])["x"], kept * 8)
+
+
+@pytest.mark.parametrize("frozen", [(), (0,), (0, 1)])
+def test_linked_heads_share_their_trunk(frozen):
+    x, session = tc.placeholder("float32", [None, 4], "x"), tc.Session()
+    dense, norm, start = nn.Dense(4), nn.BatchNorm(), {"x": normal(8, 4)}
+    before = dense(x)
+    trunk = norm(before, training=True)
+    losses = [tc.reduce_sum(tc.square(nn.Dense(2)(trunk))) for _ in range(2)]
+    first, second = (
+        train.TrainingGraph(
+            x, loss=loss, optimizer=train.SGD(0), session=session, trainable_inputs=start,
+            frozen=[dense] * (n in frozen),
+        )
+        for n, loss in enumerate(losses)
+    )  # fmt: skip
+    graph, feeds = first.link(second), {x: start["x"]}
+    assert [name for name in graph.variables if name.startswith("x")] == ["x"]
+    graph.step()
+    mean = session.run(before, feeds).mean(0)
+    np.testing.assert_allclose(graph.weights()["mean"], 0.1 * mean, 1e-4)
+    graph.forward()
+    if len(frozen) == 1:
+        with pytest.raises(tc.ArgumentError, match="different ways"):
+            graph.gradient([trunk])
+    else:
+        expected = session.run(tc.gradients(losses[0] + losses[1], [trunk])[0], feeds)
+        np.testing.assert_allclose(graph.gradient([trunk])[trunk], expected, 1e-4, 1e-5)
+
+
+def test_update_takes_no_gradient_for_a_frozen_layer():
+    built = Classifier.build()
+    graph = built.graph(momentum(), frozen=built.model["head"])
+    graph.forward(batch())
+    graph.gradient()
+    with pytest.raises(tc.ArgumentError, match="head/bias"):
+        graph.update({"head/bias": np.ones(3)})
+
+
+def test_a_constant_input_can_be_the_learning_rate():
+    rate, w = tc.placeholder("float32", [], "rate"), tc.variable(np.float32(1), "w")
+    graph = train.TrainingGraph(rate, loss=w, optimizer=train.SGD(rate), constants={"rate": 0.25})
+    graph.step()
+    assert (graph.learning_rate, graph.weights()["w"]) == (0.25, 0.75)
+
+
+def test_fit_reports_the_mean_of_a_loss_that_is_not_reduced():
+    x, w = tc.placeholder("float32", [None], "x"), tc.variable(np.float32(1))
+    graph = train.TrainingGraph(x, loss=w * x, optimizer=train.SGD(0))
+    history = graph.fit({"x": [1, 2, 6]}, 1, 2, validation={"x": [5]}, progress=False)
+    assert history == {"loss": [3], "validation_loss": [5]}
+
+
+def test_an_empty_batch_leaves_the_model_as_it_was():
+    graph = Classifier.build().graph(momentum())
+    before = graph.weights()
+    graph.step(batch(size=0))
+    assert_same(graph.weights(), before, 1e-6)
+
+
+@pytest.mark.parametrize("rate", [-1, np.nan])
+def test_a_bad_learning_rate_is_refused(rate):
+    with pytest.raises(tc.ArgumentError, match="at least 0"):
+        Classifier.build().graph(momentum()).learning_rate = rate

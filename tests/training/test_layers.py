@@ -222,3 +222,22 @@ def twice(layer, *inputs):
 def test_misuse_is_named(make, message):
     with pytest.raises(tc.Error, match=message):
         make()
+
+
+def test_jit_takes_a_layer(session):
+    layer = nn.Sequential([nn.Convolution(3, 2), nn.Dense(2)])
+    close(tc.jit(layer)(X), session.run(layer(X)))
+
+
+def test_a_failed_first_call_sizes_nothing():
+    model = nn.Sequential([nn.Dense(2), lambda y: y + np.ones((7, 6, 2), "float32")])
+    with pytest.raises(tc.ShapeError):
+        model(normal(3, 5))
+    assert model(X).shape == (2, 7, 6, 2)
+
+
+def test_a_transposed_layer_takes_any_size_that_its_stride_allows(session):
+    layer = nn.Convolution(2, 3, strides=2, transposed=True, padding="SAME")
+    y = layer(X, output_shape=[2, 13, 12, 2])
+    assert y.shape == (2, 13, 12, 2)
+    assert session.run(layer.gradients(X, y).data).shape == X.shape

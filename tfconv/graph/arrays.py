@@ -40,6 +40,18 @@ def as_fraction(value: Any, what: str) -> float:
     return number
 
 
+def as_amount(value: Any, what: str) -> float:
+    if not 0 <= (number := as_number(value, what)) < np.inf:
+        raise ArgumentError(f"{what} must be finite and at least 0, not {number}")
+    return number
+
+
+def as_flag(value: Any, what: str) -> bool:
+    if not isinstance(value, int | np.bool_):
+        raise ArgumentTypeError(f"{what} must be True or False, not {value!r}")
+    return bool(value)
+
+
 def as_count(value: Any, what: str) -> int:
     if (count := as_integer(value, what)) < 1:
         raise ArgumentError(f"{what} must be at least 1, not {count}")

@@ -140,8 +140,9 @@ def _groups(flow: Flow) -> dict[int, _Group]:
             if group and group.shape == shape and group.admit(instruction, len(readers[slot]) > 1):
                 position = group.position
             else:
-                reader, *others = (flow.instructions[n : n + 1] for n in readers[slot])
-                is_summed = not others and any(_is_plain_sum(each.op) for each in reader)
+                reader, *others = readers[slot]
+                is_alone = not others and reader != end
+                is_summed = is_alone and _is_plain_sum(flow.instructions[reader].op)
                 at[index] = _Group(index, shape, is_summed)
                 at[index].admit(instruction, is_result=True)
         for operand in instruction.inputs:

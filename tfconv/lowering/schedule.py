@@ -35,12 +35,14 @@ def free_early(flow: Flow) -> None:
 
     def pays(index: int) -> bool:
         op = instructions[index].op
+        if missing[index] or op.effect is not Effect.PURE:
+            return False
         gain = sum(
             flow.specs[slot].nbytes * (1 if len(readers[slot]) == 1 and slot not in kept else 1 / 8)
             for slot in reads[index]
         )
         cost = 0 if type(op) is View else _bytes(flow, instructions[index])
-        return op.effect is Effect.PURE and not missing[index] and cost <= gain
+        return cost <= gain
 
     is_fixed = [not flow.fixed.isdisjoint(each.outputs) for each in instructions]
     order = dict.fromkeys(index for index, fixed in enumerate(is_fixed) if fixed)
@@ -58,7 +60,8 @@ def free_early(flow: Flow) -> None:
                 for reader in waiting[slot]:
                     missing[reader].discard(slot)
                 # The smallest results go first: the others lead on, away from this slot.
-                stack += sorted(waiting[slot], key=lambda n: -_bytes(flow, instructions[n]))
+                ready = (reader for reader in waiting[slot] if not missing[reader])
+                stack += sorted(ready, key=lambda n: -_bytes(flow, instructions[n]))
     flow.instructions = [instructions[index] for index in order]
 
 

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterable
 import attrs
 import numpy as np
 
-from tfconv.graph.arrays import as_count, as_fraction, as_number
+from tfconv.graph.arrays import as_amount, as_count, as_flag, as_fraction
 from tfconv.graph.errors import ArgumentError, ArgumentTypeError
 from tfconv.graph.tensor import Tensor
 from tfconv.nn.fields import setting
 from tfconv.nn.initializers import Initializer, as_initializer
 from tfconv.nn.layer import Activation, Layer, as_activation, weights_dtype
 from tfconv.ops.array import as_floating, as_tensor, as_type
+from tfconv.ops.elementwise import where
 from tfconv.ops.normalization import batch_norm, channel_axis, moments
 from tfconv.ops.options import DataFormat
 from tfconv.ops.random import dropped
@@ -31,7 +32,7 @@ class Dense(Layer):
 
     features: int = setting(as_count, "Dense: features")
     activation: Activation = attrs.field(default=None, converter=as_activation)
-    bias: bool = attrs.field(default=True, kw_only=True, converter=bool)
+    bias: bool = setting(as_flag, "Dense: bias", default=True, kw_only=True)
     initializer: Initializer = attrs.field(
         default="glorot_uniform", kw_only=True, converter=as_initializer
     )
@@ -54,7 +55,7 @@ class BatchNorm(Layer):
     """
 
     momentum: float = setting(as_fraction, "BatchNorm: momentum", default=0.9)
-    epsilon: float = setting(as_number, "BatchNorm: epsilon", default=1e-3)
+    epsilon: float = setting(as_amount, "BatchNorm: epsilon", default=1e-3)
     data_format: DataFormat | str = attrs.field(default=DataFormat.CHANNEL_LAST, kw_only=True)
 
     def forward(self, x: Tensor, training: bool) -> Tensor:
@@ -68,7 +69,10 @@ class BatchNorm(Layer):
         ]
         wide, statistics = as_type(x, scale.dtype), running
         if training:
-            of_batch = moments(wide, [other for other in range(x.ndim) if other != axis])
+            of_batch: Iterable[Tensor] = moments(wide, [n for n in range(x.ndim) if n != axis])
+            if not all(x.spec.shape):  # an empty batch has no moments
+                has_samples = as_tensor(math.prod(extents(x)), "BatchNorm: x") > 0
+                of_batch = map(where, [has_samples] * 2, of_batch, running)
             statistics = [
                 in_training(value, variable, {variable: value}, self.momentum)
                 for variable, value in zip(running, of_batch, strict=True)

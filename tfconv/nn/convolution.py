@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike
 
 from tfconv.autodiff import gradients
 from tfconv.graph.arrays import as_array, as_choice, as_count, conform
-from tfconv.graph.errors import ArgumentError, ShapeError
+from tfconv.graph.errors import ArgumentError, ArgumentTypeError, ShapeError
+from tfconv.graph.spec import compatible
 from tfconv.graph.tensor import Tensor
 from tfconv.nn.fields import setting
 from tfconv.nn.initializers import Initializer, Shape, as_initializer
@@ -93,11 +94,12 @@ class Convolution(Layer):
     def __attrs_post_init__(self) -> None:
         self.layout = as_choice(self.layout, _LAYOUTS, "Convolution: layout").upper()
         if self.storage is not None:
-            self.storage = as_choice(str(self.storage), _STORAGES, "Convolution: storage")
+            word = self.storage if isinstance(self.storage, str) else np.dtype(self.storage).name
+            self.storage = as_choice(word, _STORAGES, "Convolution: storage")
         if self.channel_multiplier and self.groups > 1:
             raise ArgumentError("Convolution: a channel_multiplier sets the groups; give only one")
         if self.fully_connected and (
-            self.transposed or self.padding not in (Padding.VALID, "VALID")
+            self.transposed or self.padding not in (Padding.VALID, "VALID", "valid", 0)
         ):
             raise ArgumentError(
                 "Convolution: a fully connected one is neither padded nor transposed"
@@ -113,10 +115,13 @@ class Convolution(Layer):
         if self.kernel_size is None and not self.fully_connected:
             raise ArgumentError("Convolution: give kernel_size, weights or fully_connected=True")
 
-    def forward(self, x: Tensor, training: bool) -> Tensor:
+    def forward(self, x: Tensor, training: bool, output_shape: Any = None) -> Tensor:
+        """A transposed layer takes `output_shape`, as `tc.conv_transpose` does."""
+        if output_shape is not None and not self.transposed:
+            raise ArgumentError("Convolution: only a transposed one takes an output_shape")
         x = as_floating(x, "Convolution: x")
         self._make_variables(x)
-        return self._apply(x, *self._parameters(x.dtype))
+        return self._apply(x, *self._parameters(x.dtype), output_shape)
 
     def gradients(
         self, x: TensorLike, output_gradient: TensorLike, wanted: str = "all"
@@ -132,7 +137,7 @@ class Convolution(Layer):
         self(narrow)
         source = widened(narrow)
         weights, bias = self._parameters(source.dtype)
-        y = self._apply(source, weights, bias)
+        y = self._apply(source, weights, bias, extents(dy))
         dx, dw, *db = gradients(y, [source, weights, *[bias] * (bias is not None)], widened(dy))
         data = None if wanted == "weights" else as_type(dx, narrow.dtype)
         if wanted == "data":
@@ -147,6 +152,8 @@ class Convolution(Layer):
         Nothing is compiled again.
         """
         self._check_built("reload")
+        if not isinstance(session, Session):
+            raise ArgumentTypeError(f"Convolution.reload takes a tc.Session, not {session!r}")
         if weights is None and bias is None:
             weights, bias = self.weights, self.bias
         values, variables = self._read(weights, bias), self.built.variables
@@ -222,11 +229,16 @@ class Convolution(Layer):
                 f"Convolution: {groups} groups cannot take the {inputs} channels of x "
                 f"{list(x.spec.shape)} to {self.features} features"
             )
-        if self.fully_connected:
+        if self.kernel_size is None:
             _, spatial, _ = layout.split(range(x.ndim))
             taps = tuple(self.known_extent(x, axis, "extent") for axis in spatial)
         else:
             taps = parse_steps("Convolution: kernel_size", self.kernel_size, rank, layout)
+        if self.fully_connected and not compatible(taps, tuple(layout.split(x.spec.shape)[1])):
+            raise ShapeError(
+                f"Convolution: a fully connected kernel of {list(taps)} does not cover x "
+                f"{list(x.spec.shape)}"
+            )
         depth, width = (features, inputs) if self.transposed else (inputs, features)
         return (*taps, depth // groups, width), features
 
@@ -265,12 +277,14 @@ class Convolution(Layer):
         weights = as_type(dequantized(**variables), dtype)
         return weights, None if bias is None else as_type(bias, dtype)
 
-    def _apply(self, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
+    def _apply(self, x: Tensor, weights: Tensor, bias: Tensor | None, sizes: Any) -> Tensor:
         options: Any = {
             name: getattr(self, name)
             for name in ("strides", "dilations", "padding", "boundary", "data_format")
         }
-        if self.transposed:
+        if self.transposed and sizes is not None:
+            y = conv_transpose(x, weights, output_shape=sizes, **options)
+        elif self.transposed:
             y = conv_transpose(x, weights, **options)
             # Only the result's channels tell it of groups.
             sizes, axis = extents(y), channel_axis("Convolution", y, self.data_format)

@@ -23,7 +23,7 @@ def split_gates(values: Mapping[Any, Any]) -> dict[Any, Any]:
     """
     split = {}
     for name, value in values.items():
-        if not (isinstance(name, str) and _OF_LSTM.search(name)):
+        if not _has_gates(name, value):
             split[name] = value
             continue
         by_direction = np.moveaxis(value, 0, -1) if value.ndim == 4 else value
@@ -31,6 +31,13 @@ def split_gates(values: Mapping[Any, Any]) -> dict[Any, Any]:
             for gate, array in zip(PEEPING[len(arrays)], arrays, strict=True):
                 split[f"{name}/{direction}/{GATES[gate]}"] = array
     return split
+
+
+def _has_gates(name: Any, value: Any) -> bool:
+    if not (isinstance(name, str) and (found := _OF_LSTM.search(name))):
+        return False
+    shape = np.shape(value)[found[2].endswith("weights") :]
+    return len(shape) == 3 and shape[0] <= len(_DIRECTIONS) and shape[1] in PEEPING
 
 
 def join_gates(values: Mapping[Any, Any]) -> dict[Any, Any]:

@@ -7,7 +7,7 @@ import contextvars
 import secrets
 import weakref
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
 import attrs
@@ -42,12 +42,15 @@ def as_activation(value: Activation) -> Callable[[Tensor], Tensor] | None:
 class _Scope(NamedTuple):
     """The layer that is being called."""
 
+    layer: Layer
     path: str
     seed: int
-    keys: Mapping[int, str]  # of its sublayers, by id
+    keys: dict[int, str]  # of its sublayers, by id
 
 
 _scope: contextvars.ContextVar[_Scope | None] = contextvars.ContextVar("layer", default=None)
+# For each result of an outermost call, that layer's variables. A graph names them as it does.
+variables_behind: weakref.WeakKeyDictionary[Tensor, dict[str, Tensor]] = weakref.WeakKeyDictionary()
 
 
 @attrs.define(eq=False, slots=False, kw_only=True)
@@ -55,7 +58,7 @@ class Layer(abc.ABC):
     """A function on tensors. Its first call makes its variables, and all calls share them.
 
     A subclass defines `forward`. Layers in its attributes, or in lists and dicts there, are its
-    sublayers.
+    sublayers, and so is any other that it calls.
 
     Args:
         name: its part of its variables' paths, in place of its index in a `Sequential`.
@@ -93,13 +96,27 @@ class Layer(abc.ABC):
 
     def __call__(self, x: TensorLike, training: bool = False, **operands: Any) -> Any:
         tensor = as_tensor(x, f"{type(self).__name__}: x")
-        token = _scope.set(self._enter(_scope.get()))
+        outer = _scope.get()
+        unbuilt = [] if outer else [layer for _, layer in self.walk() if not layer.is_built]
+        token = _scope.set(self._enter(outer))
         try:
             result = self.forward(tensor, bool(training), **operands)
+        except BaseException:
+            for layer in unbuilt:  # or a wrong input would size their weights for good
+                layer.built.forget()
+            raise
         finally:
             _scope.reset(token)
-        self.built.record(tensor, flatten(result)[0])
+        results = flatten(result)
+        self.built.record(tensor, results[0])
+        if outer is None:
+            made = [each for each in results if isinstance(each, Tensor) and each is not tensor]
+            variables_behind.update(dict.fromkeys(made, self.variables))
         return result
+
+    @property
+    def is_built(self) -> bool:
+        return self.built.first_input is not None
 
     @property
     def sublayers(self) -> dict[str, Layer]:
@@ -108,7 +125,7 @@ class Layer(abc.ABC):
     def walk(self, path: str | None = None) -> Iterator[tuple[str, Layer]]:
         """This layer and all inside it, with their paths."""
         yield (path := self.name or "" if path is None else path), self
-        for key, layer in self.sublayers.items():
+        for key, layer in self._children().items():
             yield from layer.walk(joined(path, key))
 
     @property
@@ -149,7 +166,8 @@ class Layer(abc.ABC):
         return _derived(self._current().seed, stream)
 
     def known_extent(self, x: Tensor, axis: int, what: str = "channels") -> int:
-        extent = x.spec.shape[axis] if -x.ndim <= axis < x.ndim else None
+        # Unlike the spec's, this shape tells `jit` to trace for the sizes at hand.
+        extent = (x.spec.shape[axis] or x.shape[axis]) if -x.ndim <= axis < x.ndim else None
         if not extent:
             raise ShapeError(
                 f"{type(self).__name__}: x has shape {list(x.spec.shape)}, but its {what}, on "
@@ -162,13 +180,20 @@ class Layer(abc.ABC):
             raise ArgumentError(f"{type(self).__name__}: call it as layer(x), not by its forward")
         return scope
 
+    def _children(self) -> dict[str, Layer]:
+        return self.sublayers | self.built.adopted
+
     def _enter(self, outer: _Scope | None) -> _Scope:
         path, seed = self.name or "", secrets.randbits(63)
-        if outer and id(self) in outer.keys:
+        if outer and outer.layer is not self:
+            if id(self) not in outer.keys:
+                adopted = outer.layer.built.adopted
+                outer.keys[id(self)] = f"called_{len(adopted)}"
+                adopted[outer.keys[id(self)]] = self
             key = outer.keys[id(self)]
             path, seed = joined(outer.path, key), _derived(outer.seed, key)
-        keys = {id(layer): key for key, layer in reversed(self.sublayers.items())}
-        return _Scope(path, seed if self.seed is None else int(self.seed), keys)
+        keys = {id(layer): key for key, layer in reversed(self._children().items())}
+        return _Scope(self, path, seed if self.seed is None else int(self.seed), keys)
 
 
 class Built:
@@ -179,6 +204,8 @@ class Built:
         # Initial values from a file, for variables that are yet to be made.
         self.presets: dict[str, np.ndarray] = {}
         self.first_input: Spec | None = None
+        # The layers that it calls but does not hold, as a function in a `Sequential` may.
+        self.adopted: dict[str, Layer] = {}
         # The input of each call, by its result.
         self.sources: weakref.WeakKeyDictionary[Tensor, Tensor] = weakref.WeakKeyDictionary()
 
@@ -186,6 +213,9 @@ class Built:
         self.first_input = self.first_input or x.spec
         if result is not x:
             self.sources[result] = x
+
+    def forget(self) -> None:
+        self.variables, self.adopted, self.first_input = {}, {}, None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"sources": dict(self.sources)}

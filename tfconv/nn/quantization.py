@@ -30,7 +30,7 @@ class Quantized:
 
     Args:
         codes: laid out like the weights.
-        ranges: the (min, max) of each output channel. A weight is min + (max - min) * code / 255.
+        ranges: the (min, max) of each "O" channel. A weight is min + (max - min) * code / 255.
         table: the weight for each of the 256 codes.
     """
 

@@ -70,6 +70,10 @@ class LSTM(Layer):
         cls, state_dict: Mapping[str, ArrayLike], *, batch_first: bool, **options: Any
     ) -> Self:
         """From that of a `torch.nn.LSTM`, which does not tell `batch_first`. Its biases add up."""
+        if not isinstance(state_dict, Mapping) or any(
+            getattr(value, "requires_grad", False) for value in state_dict.values()
+        ):
+            raise tc.ArgumentTypeError("LSTM.from_pytorch takes the result of module.state_dict()")
         if not state_dict or (
             odd := [key for key in state_dict if not _PYTORCH_KEY.fullmatch(key)]
         ):
@@ -109,6 +113,8 @@ class LSTM(Layer):
             )
             for number, kind in itertools.product(range(layers), kinds):
                 own = arrays[kinds.index(kind) :: len(kinds)][number * directions :][:directions]
+                if number and kind == "weights" and len(own[0]) != directions * layer.hidden:
+                    raise ValueError(f"layer {number} does not read the last; check bidirectional")
                 gates = [each.reshape(*each.shape[:-1], len(GATES), layer.hidden) for each in own]
                 layer._given[f"l{number}_{kind}"] = np.stack(gates, -3)
         except ValueError as error:

@@ -38,7 +38,7 @@ def save(
 ) -> None:
     """Writes a layer that `load` can make again, with the session's values unless not `weights`."""
     variables = layer.variables if weights else {}
-    if weights and (session is None or layer.built.first_input is None):
+    if weights and (session is None or not layer.is_built):
         raise tc.ArgumentError(
             "nn.save: to save weights, call the layer first and pass the session that holds them; "
             "or pass weights=False"

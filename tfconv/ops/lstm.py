@@ -104,7 +104,7 @@ class Lstm(Recurrent):
                 return reshape(du, shape(u))
             case "peepholes":
                 return _for_peepholes(peepholes, dz, gates, earlier_c)
-        return dh if _OPERANDS[index] == "the initial h" else dc
+        return {"the initial h": dh, "the initial c": dc}[_OPERANDS[index]]
 
     def _without_padding(self, x: Tensor, lengths: Tensor) -> Tensor:
         """What lies past a length meets a zero gradient, but may be NaN."""
@@ -181,7 +181,7 @@ def lstm(
     counts = (
         broadcast_to(steps, [batch]) if lengths is None else as_tensor(lengths, "lstm: lengths")
     )
-    if counts.dtype.kind not in "iu":
+    if counts.dtype.kind not in "iu" and counts.spec.shape != (0,):  # NumPy takes [] for floats
         raise DTypeError(f"lstm: lengths must be whole numbers, not {counts.dtype}")
     tensors["lengths"] = as_type(counts, SIZE_DTYPE)
 

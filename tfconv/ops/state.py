@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
@@ -24,6 +25,8 @@ class Variable(Op):
     # Not an operand, so that neither runs nor gradients go past the variable.
     initial: Tensor
     trainable: bool = True
+    # Orders variables of one name, however a graph happens to reach them.
+    serial: int = attrs.field(factory=itertools.count().__next__, init=False, repr=False)
 
     effect = Effect.STATEFUL
 

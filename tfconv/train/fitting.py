@@ -32,7 +32,12 @@ class Batches:
             ((self._samples,),) = set(rows.values())
             self.count = -(-self._samples // self._size)
         elif not isinstance(data, Iterable) or isinstance(data, np.ndarray):
-            raise ArgumentTypeError(f"{what} must be a dict of arrays by name, or batches of those")
+            raise self._not_by_name()
+
+    def _not_by_name(self) -> ArgumentTypeError:
+        return ArgumentTypeError(
+            f"{self._what} must be a dict of arrays by name, or batches of those"
+        )
 
     def epoch(self, random: np.random.Generator | None) -> Iterator[Feeds]:
         if not self._arrays:
@@ -47,15 +52,16 @@ class Batches:
         self, run: Callable[[Feeds], Mapping[str, np.ndarray]], random: np.random.Generator | None,
         report: Callable[[dict[str, float]], object] = lambda means: None,
     ) -> dict[str, float]:  # fmt: skip
-        """Of each scalar result over an epoch, with each batch weighted by its samples."""
+        """Of each result over an epoch, with each batch weighted by its samples."""
         totals, samples = collections.defaultdict[str, float](float), 0
         for feeds in self.epoch(random):
+            if not isinstance(feeds, Mapping):
+                raise self._not_by_name()
             results = run(feeds)
             size = next((len(each) for each in feeds.values() if np.ndim(each)), 1)
             samples += size
             for name, value in results.items():
-                if value.ndim == 0:
-                    totals[name] += size * float(value)
+                totals[name] += size * float(value.mean(dtype=np.float64)) if size else 0
             report({name: total / max(samples, 1) for name, total in totals.items()})
         if not samples:
             raise ArgumentError(

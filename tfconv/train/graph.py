@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 import tfconv as tc
 from tfconv.files import PathLike
-from tfconv.graph.arrays import as_array, as_count, as_integer
+from tfconv.graph.arrays import as_amount, as_array, as_count, as_integer
 from tfconv.graph.names import UniqueNames
 from tfconv.graph.spec import compatible
 from tfconv.graph.tensor import Node, Tensor
@@ -24,7 +24,7 @@ from tfconv.session import session_or_default
 from tfconv.train import checkpoints, fitting
 from tfconv.train.background import Background, Callback
 from tfconv.train.naming import Variables, listed_variables
-from tfconv.train.optimizers import Optimizer, track
+from tfconv.train.optimizers import Optimizer, is_trainable
 from tfconv.train.wiring import LOSS, Wiring
 
 # Arrays by name, or by the tensor of that name.
@@ -92,11 +92,14 @@ class TrainingGraph:
             )
             bound[tensor] = tc.variable(initial, _name_in(feeds, tensor))
         stops = named_tensors(stop_gradients, "TrainingGraph: stop_gradients", UniqueNames())
-        stopped = {*stops.values(), *listed_variables(frozen)}
+        fixed = listed_variables(frozen)
         self._session = tc.Session() if session is None else session_or_default(session)
         self._inputs = feeds
-        self._start(Wiring.edited(feeds, results, bound, stopped), optimizer)
-        if strangers := [t for t in stops.values() if t not in self._wiring.copies]:
+        self._start(Wiring.edited(feeds, results, bound, {*stops.values(), *fixed}), optimizer)
+        parts = {*self._wiring.copies, *self._wiring.variables.values()}
+        if strangers := [
+            t for t in (*stops.values(), *filter(is_trainable, fixed)) if t not in parts
+        ]:
             raise tc.ArgumentError(f"TrainingGraph: {strangers[0]!r} is not a part of the graph")
 
     def _start(self, wiring: Wiring, optimizer: Optimizer | None) -> None:
@@ -129,7 +132,7 @@ class TrainingGraph:
         self._background.wait()
         self._optimizer = optimizer
         self._steps: dict[frozenset[str], Node] = {}
-        self._updates: dict[frozenset[str], tuple[Node, dict[str, Tensor]]] = {}
+        self._updates: dict[frozenset[str], tuple[Node, dict[Tensor, Tensor]]] = {}
         if optimizer and LOSS in self._wiring.results:
             for variable in self._wiring.backward().parameters:
                 optimizer.slots(variable)
@@ -137,11 +140,14 @@ class TrainingGraph:
     @property
     def learning_rate(self) -> float:
         """Setting it compiles nothing."""
-        return float(self.session.run(self._attached().rate()))
+        (rate,) = self._wiring.with_bound_inputs([self._attached().rate()])
+        return float(self.session.run(rate))
 
     @learning_rate.setter
     def learning_rate(self, value: float) -> None:
-        self.set_optimizer_state({"learning_rate": value})
+        if "learning_rate" not in self._attached().state({}):
+            raise tc.ArgumentError("learning_rate cannot be set: the optimizer computes its own")
+        self.set_optimizer_state({"learning_rate": as_amount(value, "learning_rate")})
 
     def step(self, feeds: Feeds | None = None, output_gradients: Feeds | None = None) -> Results:
         """Forward, gradient and update in one run. The outputs and the loss are from before it."""
@@ -157,7 +163,7 @@ class TrainingGraph:
         """
         copies = [
             {key: np.array(as_array(value, f"the feed for {key!r}")) for key, value in each.items()}
-            for each in (feeds or {}, output_gradients or {})
+            for each in (self._fed(feeds), output_gradients or {})
         ]
         return self._background.submit(lambda: self.step(*copies), callback)
 
@@ -207,18 +213,14 @@ class TrainingGraph:
         session, wiring, optimizer = self.session, self._wiring, self._attached()
         if self._gradients is None or self._saved is None:
             raise tc.ArgumentError("update: call forward and gradient first")
-        values = {**self._gradients, **(gradients or {})}
-        if (key := frozenset(values)) not in self._updates:
-            variables = _by_tensor(
-                wiring.variables, dict(zip(values, values, strict=True)), "gradients"
-            )
-            fed = {
-                name: tc.placeholder(v.dtype, v.spec.shape, name) for v, name in variables.items()
-            }
-            step = optimizer.apply({variable: fed[name] for variable, name in variables.items()})
-            self._updates[key] = tc.group(step, track(wiring.statistics)), fed
+        trained = {name: wiring.variables[name] for name in self._gradients}
+        values = _by_tensor(trained, self._gradients, "gradients")
+        values |= _by_tensor(trained, gradients or {}, "gradients")
+        if (key := frozenset(trained)) not in self._updates:
+            fed = {v: tc.placeholder(v.dtype, v.spec.shape, name) for name, v in trained.items()}
+            self._updates[key] = wiring.step(optimizer.apply(fed)), fed
         step, fed = self._updates[key]
-        feeds: dict[Tensor, Any] = {tensor: values[name] for name, tensor in fed.items()}
+        feeds: dict[Tensor, Any] = {fed[variable]: value for variable, value in values.items()}
         feeds |= {each.value: self._saved[each.value] for each in wiring.statistics}
         feeds |= {t: self._saved[t] for t in wiring.feeds.values() if t in self._saved}
         # Its look at the variables would force the update to copy them.
@@ -246,15 +248,16 @@ class TrainingGraph:
                 steps so far. So a run that resumes from a checkpoint sees the same batches.
         """
         optimizer, entropy = self._attached(), as_integer(seed, "fit: seed") % 2**64
-        scalars = {name: each for name, each in self._wiring.results.items() if not each.ndim}
+        results, inference = self._wiring.results, self._wiring.inference
+        reported = [name for name, each in results.items() if name == LOSS or not each.ndim]
 
         def shuffler() -> np.random.Generator | None:
             (steps,) = self.session.read([optimizer.iterations])
             return np.random.default_rng([entropy, int(steps)]) if shuffle else None
 
         return fitting.fit(
-            lambda feeds: self._step(scalars, feeds, None),
-            self.predict,
+            lambda feeds: self._step({name: results[name] for name in reported}, feeds, None),
+            lambda feeds: self.session.run({n: inference[n] for n in reported}, self._fed(feeds)),
             shuffler,
             fitting.Batches(data, batch_size, "fit: data"),
             None
@@ -295,8 +298,10 @@ class TrainingGraph:
         """Writes a checkpoint."""
         checkpoints.save_checkpoint(path, self.session, self.variables, self.optimizer)
 
-    def restore(self, path: PathLike) -> None:
-        checkpoints.load_checkpoint(path, self.session, self.variables, self.optimizer)
+    def restore(self, path: PathLike, *, optimizer: bool = True) -> None:
+        """Without `optimizer`, it takes the variables alone."""
+        attached = self.optimizer if optimizer else None
+        checkpoints.load_checkpoint(path, self.session, self.variables, attached)
         self._saved = self._gradients = None
 
     @property
@@ -334,8 +339,8 @@ class TrainingGraph:
         session, wiring = self.session, self._wiring
         seeded, seeds = self._seeds(output_gradients)
         if seeded not in self._steps:
-            step = self._attached().apply(wiring.backward(seeded).parameters)
-            self._steps[seeded] = tc.group(step, track(wiring.statistics))
+            update = self._attached().apply(wiring.backward(seeded).parameters)
+            self._steps[seeded] = wiring.step(update)
         self._saved = self._gradients = None
         fed, fetches = self._fed(feeds) | seeds, (fetches, self._steps[seeded])
         results, _ = session.run(fetches, fed)
@@ -358,7 +363,10 @@ class TrainingGraph:
                 )
             ends = list(calls[0])
         if not all(isinstance(end, Tensor) and end in copies for end in ends):
-            raise tc.ArgumentError(f"gradient: {item!r} is no input, tensor or layer of this graph")
+            raise tc.ArgumentError(
+                f"gradient: {item!r} is no input, tensor or layer of this graph, or else linked "
+                "graphs compute it in different ways"
+            )
         return [as_floating(copies[end], f"gradient: {item!r}") for end in ends]  # type: ignore[index]
 
 

@@ -21,17 +21,21 @@ def listed_variables(variables: Variables) -> list[Tensor]:
 
 
 def named_variables(variables: Variables) -> dict[str, Tensor]:
-    """By a dict's keys, a layer's paths or their own names. Repeated names get _1, _2 and so on."""
-    unique, names = UniqueNames(), dict[Tensor, str]()
+    """By a dict's keys, a layer's paths or their own names.
+
+    Repeated names get _1, _2 and so on, in the order that the variables were made.
+    """
+    wanted: dict[Tensor, str] = {}
     for name, variable in _pairs(variables):
-        if variable not in names:
-            names[variable] = unique.claim(name)
-    return {name: variable for variable, name in names.items()}
+        wanted.setdefault(variable, name)
+    unique, by_age = UniqueNames(), sorted(wanted, key=lambda v: as_variable(v, "each").serial)
+    names = {variable: unique.claim(wanted[variable]) for variable in by_age}
+    return {names[variable]: variable for variable in wanted}
 
 
 def _pairs(item: Any) -> Iterable[tuple[str, Tensor]]:
     if isinstance(item, Layer):
-        if item.built.first_input is None:
+        if not item.is_built:
             raise ArgumentError(f"{item!r} has no variables until it is first called")
         yield from item.variables.items()
     elif isinstance(item, Mapping):
@@ -39,7 +43,9 @@ def _pairs(item: Any) -> Iterable[tuple[str, Tensor]]:
             is_named = isinstance(value, Tensor)
             yield from ((str(key) if is_named else f"{key}/{n}", v) for n, v in _pairs(value))
     elif isinstance(item, Iterable) and not isinstance(item, Tensor | str):
-        yield from (pair for each in item for pair in _pairs(each))
+        # A slice of a `Sequential` may hold functions.
+        parts = (each for each in item if isinstance(each, Layer) or not callable(each))
+        yield from (pair for each in parts for pair in _pairs(each))
     else:
         as_variable(item, "each variable")
         # An automatic name's number counts all the ops that the process has built.

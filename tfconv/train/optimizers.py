@@ -12,7 +12,7 @@ import numpy as np
 
 import tfconv as tc
 from tfconv.autodiff import backpropagate
-from tfconv.graph.arrays import as_fraction, as_number, is_sequence
+from tfconv.graph.arrays import as_amount, as_fraction, as_number, is_sequence
 from tfconv.graph.spec import known
 from tfconv.graph.tensor import Node, Tensor, apply, ordered
 from tfconv.nn.fields import setting
@@ -28,12 +28,6 @@ LearningRate = float | Tensor | Callable[[Tensor], TensorLike]
 Slots = dict[str, Tensor]
 
 _DOUBLE = np.dtype(np.float64)
-
-
-def _as_amount(value: Any, what: str) -> float:
-    if not 0 <= (number := as_number(value, what)) < math.inf:
-        raise tc.ArgumentError(f"{what} must be finite and at least 0, not {number}")
-    return number
 
 
 def _as_limit(value: Any, what: str) -> float | None:
@@ -55,7 +49,7 @@ def _as_bounds(value: Any) -> tuple[float, float] | None:
 def _as_rate(value: LearningRate) -> Tensor | Callable[[Tensor], TensorLike]:
     if isinstance(value, Tensor) or callable(value):
         return value
-    return tc.variable(_as_amount(value, "learning_rate"), "learning_rate", trainable=False)
+    return tc.variable(as_amount(value, "learning_rate"), "learning_rate", trainable=False)
 
 
 class _Step(NamedTuple):
@@ -88,8 +82,8 @@ class Optimizer(abc.ABC):
         _as_limit, "clip_global_norm", default=None, kw_only=True
     )
     global_norm: TensorLike | None = attrs.field(default=None, kw_only=True)
-    l1: float = setting(_as_amount, "l1", default=0.0, kw_only=True)
-    l2: float = setting(_as_amount, "l2", default=0.0, kw_only=True)
+    l1: float = setting(as_amount, "l1", default=0.0, kw_only=True)
+    l2: float = setting(as_amount, "l2", default=0.0, kw_only=True)
 
     iterations: Tensor = attrs.field(
         init=False, repr=False, factory=lambda: tc.variable(np.int64(0), "iterations", False)
@@ -242,7 +236,7 @@ class Adam(Optimizer):
 
     beta1: float = setting(as_fraction, "beta1", default=0.9)
     beta2: float = setting(as_fraction, "beta2", default=0.999)
-    epsilon: float = setting(_as_amount, "epsilon", default=1e-8)
+    epsilon: float = setting(as_amount, "epsilon", default=1e-8)
     amsgrad: bool = False
 
     @property
@@ -262,7 +256,7 @@ class Adam(Optimizer):
 class AdamW(Adam):
     """Adam, and also w -= rate * weight_decay * w."""
 
-    weight_decay: float = setting(_as_amount, "weight_decay", default=0.01, kw_only=True)
+    weight_decay: float = setting(as_amount, "weight_decay", default=0.01, kw_only=True)
 
     def _descend(self, w: Tensor, g: Tensor, slots: Slots, step: _Step) -> Tensor:
         return super()._descend(w - _like(w, step.rate * self.weight_decay) * w, g, slots, step)
@@ -277,7 +271,7 @@ class RMSProp(Optimizer):
     """
 
     alpha: float = setting(as_fraction, "alpha", default=0.99)
-    epsilon: float = setting(_as_amount, "epsilon", default=1e-8)
+    epsilon: float = setting(as_amount, "epsilon", default=1e-8)
     momentum: float = setting(as_fraction, "momentum", default=0.0)
     centered: bool = False
 

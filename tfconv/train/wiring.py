@@ -10,14 +10,16 @@ from tfconv.autodiff import backpropagate
 from tfconv.engines.forking import cached_property
 from tfconv.graph.cache import BoundedCache
 from tfconv.graph.editing import rebuilt
+from tfconv.graph.op import Effect
 from tfconv.graph.spec import compatible
-from tfconv.graph.tensor import Tensor, ordered
+from tfconv.graph.tensor import Node, Tensor, ordered
+from tfconv.nn.layer import variables_behind
 from tfconv.ops.array import ShapeOf
 from tfconv.ops.sources import Constant
 from tfconv.ops.state import Variable
 from tfconv.ops.training import inference_form, statistics_of
 from tfconv.train.naming import named_variables
-from tfconv.train.optimizers import is_trainable
+from tfconv.train.optimizers import is_trainable, track
 
 LOSS = "loss"
 _BACKWARD_PASSES = 32
@@ -30,17 +32,23 @@ class Backward(NamedTuple):
 
 class Wiring:
     def __init__(
-        self, feeds: dict[str, Tensor], results: dict[str, Tensor], copies: Mapping[Tensor, Tensor]
-    ) -> None:
-        """`copies` leads from the user's tensors to those that are run."""
-        self.feeds, self.results, self.copies = feeds, results, copies
+        self, feeds: dict[str, Tensor], results: dict[str, Tensor], copies: Mapping[Tensor, Tensor],
+        bound: Mapping[Tensor, Tensor],
+    ) -> None:  # fmt: skip
+        """`copies` leads from the user's tensors to those that are run, `bound` inputs included."""
+        self.feeds, self.results, self.copies, self.bound = feeds, results, copies, bound
         self._fed = set(feeds.values())
-        roots = [results[name] for name in sorted(results, key=lambda name: name != LOSS)]
-        nodes = ordered([t.node for t in roots if t not in self._fed], cut=self._fed)
+        roots = [tensor.node for tensor in results.values() if tensor not in self._fed]
+        self._nodes = nodes = ordered(roots, cut=self._fed)
         self._forward = {tensor for node in nodes for tensor in node.outputs} | self._fed
-        self.variables = named_variables([n.output() for n in nodes if type(n.op) is Variable])
+        called = [t for t in copies if t in variables_behind and copies[t] not in self._fed]
+        models = sorted(map(variables_behind.__getitem__, called), key=len, reverse=True)
+        loose = [node.output() for node in nodes if type(node.op) is Variable]
+        self.variables = named_variables([models, loose])
         # A frozen layer's statistics are behind a stopped gradient.
-        self.statistics = [s for s in statistics_of(nodes) if type(s.variable.op) is Variable]
+        tracked = (s for s in statistics_of(nodes) if type(s.variable.op) is Variable)
+        # Linked graphs may each have a copy of one use of a layer, under the same name.
+        self.statistics = list({(s.variable, s.value.name): s for s in tracked}.values())
         # Where the user's own gradients for results are fed.
         self.seeds = {
             name: tc.placeholder(tensor.dtype, tensor.spec.shape, "output_gradient")
@@ -58,7 +66,7 @@ class Wiring:
         """`bound` replaces some of the feeds."""
 
         def edit(old: Tensor, new: Tensor) -> Tensor:
-            return tc.stop_gradient(new) if old in stopped else new
+            return tc.stop_gradient(new, old.name) if old in stopped else new
 
         sources = {tensor: edit(tensor, bound.get(tensor, tensor)) for tensor in feeds.values()}
         copies = rebuilt(results.values(), sources, edit)
@@ -66,6 +74,7 @@ class Wiring:
             {name: tensor for name, tensor in feeds.items() if tensor not in bound},
             {name: copies[tensor] for name, tensor in results.items()},
             copies,
+            bound,
         )
 
     def linked(self, other: Wiring) -> Wiring:
@@ -74,7 +83,14 @@ class Wiring:
         for old, new in joints.items():
             if old.dtype != new.dtype or not compatible(old.spec.shape, new.spec.shape):
                 raise tc.ShapeError(f"link: {new!r} cannot stand in for {old!r}")
-        copies = rebuilt(other.results.values(), joints)
+        joints |= {new: self.bound[old] for old, new in other.bound.items() if old in self.bound}
+        known = {(node.name, node.op, node.inputs): node for node in self._nodes if node.inputs}
+
+        def shared(_: Tensor, new: Tensor) -> Tensor:
+            """What both graphs have edited alike is computed once."""
+            return known.get((new.node.name, new.op, new.node.inputs), new.node).output(new.index)
+
+        copies = rebuilt(other.results.values(), joints, shared)
         results = {name: copies[tensor] for name, tensor in other.results.items()}
         feeds = {name: t for name, t in other.feeds.items() if name not in self.results}
         for ours, theirs in ((self.feeds, feeds), (self.results, results)):
@@ -85,7 +101,22 @@ class Wiring:
             first, second = tc.reduce_sum(self.results[LOSS]), tc.reduce_sum(results[LOSS])
             results[LOSS] = first + tc.cast(second, first.dtype)
         moved = {old: copies.get(new, new) for old, new in other.copies.items()}
-        return Wiring(self.feeds | feeds, self.results | results, {**self.copies, **moved})
+        # A tensor that the graphs compute in two ways has no one gradient.
+        agreed = {
+            old: new for old, new in {**moved, **self.copies}.items() if moved.get(old, new) is new
+        }
+        bound = {**other.bound, **self.bound}
+        return Wiring(self.feeds | feeds, self.results | results, agreed, bound)
+
+    def step(self, update: Node) -> Node:
+        """An optimizer's update, with those of the running statistics."""
+        whole = tc.group(update, track(self.statistics))
+        return tc.group(self.with_bound_inputs(whole.inputs))
+
+    def with_bound_inputs(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """For what is built outside the graph, such as a learning rate, but reads its inputs."""
+        copies = rebuilt(tensors, {**{tensor: tensor for tensor in self._forward}, **self.bound})
+        return [copies[tensor] for tensor in tensors]
 
     @cached_property
     def inference(self) -> dict[str, Tensor]:
@@ -144,6 +175,8 @@ class Wiring:
         at_hand = self._forward | set(self._shapes.values())
         roots = [g.node for g in (*gradients.parameters.values(), *gradients.others)]
         read = [t for node in ordered(roots, cut=at_hand) for t in node.inputs if t in at_hand]
+        # Whichever gradients are asked for, they must see the same draws.
+        read += [node.output() for node in self._nodes if node.op.effect is Effect.RANDOM]
         read += [statistic.value for statistic in self.statistics]
         return [
             tensor

@@ -296,7 +296,7 @@ _RULES: dict[type[Op], Callable[[Any, Node], Tensor]] = {
     ScatterAdd: _scatter_add,
     ShapeOf: _shape,
     Slice: _slice,
-    **dict.fromkeys((InTraining, SameShape), lambda op, node: node.inputs[0]),
+    SameShape: lambda op, node: node.inputs[0],
     StopGradient: lambda op, node: _direct("StopGradient", node, *node.inputs),
     SumTo: _sum_to,
     Transpose: lambda op, node: _direct("Transpose", node, *node.inputs, _int32(op.permutation)),
@@ -313,5 +313,6 @@ _RULES: dict[type[Op], Callable[[Any, Node], Tensor]] = {
     tables.WindowPads: _table,
 }
 _REASONS: dict[type[Op], str] = {
-    RandomUniform: "TensorFlow cannot repeat the draws of dropout; build it with training=False"
+    RandomUniform: "TensorFlow cannot repeat the draws of dropout; build it with training=False",
+    InTraining: "it would run as in training; build it with training=False",
 }

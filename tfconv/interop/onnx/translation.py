@@ -21,7 +21,7 @@ from tfconv.ops.shaping import Reshape, Transpose
 from tfconv.ops.sources import Constant, Placeholder
 from tfconv.ops.tables import Table
 
-_ADVICE = {"random_uniform": "; build dropout with training=False"}
+_ADVICE = dict.fromkeys(("random_uniform", "in_training"), "; build it with training=False")
 
 
 class Translation:

@@ -23,7 +23,7 @@ from tfconv.engines.cpu.patch import Layout, Patch
 
 # The share of the exponents that data may use: 2**±60 in float32, and 2**±47 for two such factors.
 _RANGE, _GRADIENT_RANGE = 0.47, 0.37
-_X_RATIO = 16
+_X_RATIO, _X_SPREAD = 16, 256
 # Real gradients vary widely from pixel to pixel. This only catches zeros and no-data values.
 _DY_RATIO = 1024
 _SAFE, _CAREFUL, _REFUSED = range(3)
@@ -216,7 +216,8 @@ class GradientSorter(Sorter):
     A pixel at the border, or one that meets only zeros of dy, belongs to some taps' sums and not to
     others. So each tap must have a product near the largest that x and dy could form, as it has if
     all of x's pixels are of like size. Those of dy must always be: the edge of a mask is summed
-    directly, whatever x holds under it.
+    directly, whatever x holds under it. A mask on some channels does not show in a pixel's
+    magnitude, so x's pixels may not spread so far that a large one's rounding would matter.
     """
 
     dy_magnitudes: PixelMagnitudes
@@ -246,10 +247,13 @@ class GradientSorter(Sorter):
         dys, dtype = maps[1] + dot(tile.corner, dy_steps), self.x_magnitudes.dtype
         of_x = Extremes.over(k, xs, xs, real, tiles.dilated(x_steps))
         of_dy = Extremes.over(k, dys, dys, tile.counts, tiles.dilated(dy_steps))
-        x_ratio, dy_ratio = (guard.ratio_bits(ratio, dtype) for ratio in (_X_RATIO, _DY_RATIO))
+        x_ratio, x_spread, dy_ratio = (
+            guard.ratio_bits(ratio, dtype) for ratio in (_X_RATIO, _X_SPREAD, _DY_RATIO)
+        )
         with k.when(of_x.highest - of_x.lowest > x_ratio, carry=(lowest := [of_x.lowest])):
             lowest[0] = self._weakest_tap(k, tiles, maps, tile, of_dy.highest)
         x_is_safe = Extremes(lowest[0], of_x.highest).are_safe(dtype, x_ratio, _GRADIENT_RANGE)
+        x_is_safe &= of_x.highest - of_x.lowest <= x_spread
         is_safe = x_is_safe & of_dy.are_safe(dtype, dy_ratio, _GRADIENT_RANGE)
         return is_safe.select(k.int(_SAFE), k.int(_REFUSED))
 

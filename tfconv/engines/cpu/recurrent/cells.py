@@ -12,8 +12,9 @@ import numpy as np
 
 from tfconv.engines.cpu.codegen import Function, Int, Pointer, Routine, Vec
 from tfconv.engines.cpu.routines import functions
+from tfconv.ops.recurrence import GATES
 
-_GATES = 4
+GATE_COUNT = len(GATES)
 
 
 class ForwardRows(NamedTuple):
@@ -101,7 +102,7 @@ class ForwardCell(Cell):
         return len(ForwardRows._fields) - (0 if self.saves else len(ForwardRows._field_defaults))
 
     def _gate(self, r: ForwardRows, gate: int, c: Vec, peep: Peep, pitches: _Pitches) -> Vec:
-        at, ahead = gate * pitches.gate, pitches.ahead * _GATES
+        at, ahead = gate * pitches.gate, pitches.ahead * GATE_COUNT
         total = self._load_ahead(r.z + at, ahead) + (r.sums + gate * pitches.sums).load(self.lanes)
         value = (functions.tanh if gate == 2 else functions.gate)(peep(total, gate, c))
         if r.gates is not None:
@@ -129,8 +130,8 @@ class BackwardCell(Cell):
     def _step(self, rows: list[Any], peep: Peep, pitches: _Pitches) -> None:
         r, lanes, ahead = BackwardRows(*rows), self.lanes, pitches.ahead
         i, f, g, o = (
-            self._load_ahead(r.gates + gate * pitches.gate, ahead * _GATES)
-            for gate in range(_GATES)
+            self._load_ahead(r.gates + gate * pitches.gate, ahead * GATE_COUNT)
+            for gate in range(GATE_COUNT)
         )
         c, one = self._load_ahead(r.earlier_c, ahead), i.filled(1)
         dh, squashed = (
@@ -146,4 +147,4 @@ class BackwardCell(Cell):
         r.next_dc.store(dc)
         for gate, value in enumerate(dz):
             (r.next_dz + gate * pitches.gate).store(value)
-            self._store_ahead(r.dz + gate * pitches.gate, ahead * _GATES, value)
+            self._store_ahead(r.dz + gate * pitches.gate, ahead * GATE_COUNT, value)

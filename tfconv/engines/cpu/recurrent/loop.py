@@ -11,13 +11,20 @@ from typing import Generic, NamedTuple
 import attrs
 
 from tfconv.engines.cpu.codegen import Bool, Function, Index, Int, N, Pointer, Routine
-from tfconv.engines.cpu.recurrent.cells import BackwardRows, Cell, ForwardCell, ForwardRows
+from tfconv.engines.cpu.recurrent.cells import (
+    GATE_COUNT,
+    BackwardRows,
+    Cell,
+    ForwardCell,
+    ForwardRows,
+)
 from tfconv.engines.cpu.routines.copy import Clear, Copy
 from tfconv.engines.cpu.routines.product import Factors, Panel
 
 # The operands that both loops have. Going backward, H and C are the final states' gradients.
 SEQUENCE, WEIGHTS, H, C, LENGTHS, PEEPHOLES = range(6)
-_GATES = 4
+# What follows those, in the order of each op's other operands and then its results.
+_FORWARD_ARRAYS, _BACKWARD_ARRAYS = range(6, 12), range(6, 11)
 _BLOCK = 256  # terms: the same for any panel, as those follow the split
 
 
@@ -97,7 +104,7 @@ class _Task:
         return self._workspace.at_byte(at, self._dtype) + row * pitch
 
     def sums_at(self, sample: Int) -> Int:
-        return (sample - self.first_sample) * _GATES * self.p.sums_pitch
+        return (sample - self.first_sample) * GATE_COUNT * self.p.sums_pitch
 
 
 @attrs.frozen(cache_hash=True)
@@ -136,7 +143,7 @@ class Loop(Routine):
             panel = is_odd.select(panels - 1 - index[1], index[1])
             number = (t.direction * groups + group) * p.panels + t.first_unit // width + panel
             factors = Factors(
-                a, t.rows, count[0], p.terms.pointer(), p.hidden * (_GATES // groups),
+                a, t.rows, count[0], p.terms.pointer(), p.hidden * (GATE_COUNT // groups),
                 packed + number * p.panel_size, width,
                 t.sums + (group * p.sums_pitch + panel * width), accumulate=0, block=_BLOCK,
             )  # fmt: skip
@@ -149,12 +156,12 @@ class Loop(Routine):
     def _forward(
         self, k: Function, t: _Task, turn: Int, packed: Pointer, cell: ForwardCell
     ) -> None:
-        y, final_h, final_c, gates, earlier_h, earlier_c = range(6, 12)
+        y, final_h, final_c, gates, earlier_h, earlier_c = _FORWARD_ARRAYS
         p, is_first = t.p, turn.equals(0)
         h = is_first.select(t.state(H, 0), t.carried(turn, 0))
         pitch = is_first.select(p.hidden, p.carried_pitch)
-        self._multiply(k, t, turn, packed, h, pitch, turn + 1, _GATES)
-        written = {y: 1} | ({gates: _GATES, earlier_h: 1, earlier_c: 1} if cell.saves else {})
+        self._multiply(k, t, turn, packed, h, pitch, turn + 1, GATE_COUNT)
+        written = {y: 1} | ({gates: GATE_COUNT, earlier_h: 1, earlier_c: 1} if cell.saves else {})
         with k.loop(t.end_sample, start=t.first_sample) as sample:
             left = t.length(sample) - 1 - turn
             with k.when(left < 0):
@@ -170,13 +177,13 @@ class Loop(Routine):
                 rows = [
                     t.sums + t.sums_at(sample),
                     *(state + t.first_unit for state in states),
-                    t.sequence(SEQUENCE, time, sample, _GATES),
+                    t.sequence(SEQUENCE, time, sample, GATE_COUNT),
                     *(t.sequence(n, time, sample, count) for n, count in written.items()),
                 ]
                 self._call_cell(k, t, ForwardRows(*rows), t.is_reversed)
 
     def _backward(self, k: Function, t: _Task, turn: Int, packed: Pointer) -> None:
-        earlier_c, dy, dz, first_dh, first_dc = range(6, 11)
+        earlier_c, dy, dz, first_dh, first_dc = _BACKWARD_ARRAYS
         p, is_first = t.p, turn.equals(0)
         with k.when(~is_first):
             self._multiply(k, t, turn, packed, t.carried(turn, 0), p.carried_pitch, turn, 1)
@@ -195,7 +202,7 @@ class Loop(Routine):
                     1,
                 )
             with k.when((left < 0) & (turn < p.steps)):
-                self._clear(k, t, turn, sample, {dz: _GATES})
+                self._clear(k, t, turn, sample, {dz: GATE_COUNT})
             with k.when(left >= 0):
                 time = t.is_reversed.select(turn, left)
                 states = (
@@ -206,7 +213,7 @@ class Loop(Routine):
                 rows = BackwardRows(
                     is_first.select(t.state(H, sample) + t.first_unit, sums),
                     *(state + t.first_unit for state in states),
-                    *(t.sequence(n, time, sample, _GATES) for n in (SEQUENCE, dz)),
+                    *(t.sequence(n, time, sample, GATE_COUNT) for n in (SEQUENCE, dz)),
                     *(t.sequence(n, time, sample) for n in (earlier_c, dy)),
                 )
                 self._call_cell(k, t, rows, ~t.is_reversed)

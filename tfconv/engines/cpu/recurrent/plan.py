@@ -100,8 +100,8 @@ def plan(op: Recurrence | LstmBackprop, operands: Sequence[Spec], team: Team) ->
         rows_at=scratch.take(2 * rows),
     )
     loop = Stage(
-        Loop(product.whole, product.rest, cell, Clear(dtype), Copy(dtype, dtype)), Table.of(parameters),
-        (array(WEIGHTS), WORKSPACE), tasks * -(-turns // per_round),
+        Loop(product.whole, product.rest, cell, Clear(dtype), Copy(dtype, dtype)),
+        Table.of(parameters), (array(WEIGHTS), WORKSPACE), tasks * -(-turns // per_round),
         split.cycles * turns * min(tasks, team.threads), scratch.size, tasks_per_round=tasks,
     )  # fmt: skip
     # A sample of no steps ends as it starts.

@@ -14,7 +14,6 @@ from tfconv.ops.gather import Gather, ScatterAdd
 from tfconv.ops.pad import Pad
 from tfconv.ops.shaping import Concat, Reshape, Transpose, extent, extents
 from tfconv.ops.slicing import Slice
-from tfconv.ops.training import InTraining
 
 
 def _with_integers(op_type: str, node: Node, **attributes: Any) -> Tensor:
@@ -61,6 +60,6 @@ RULES: dict[type[Op], Rule] = {
     ScatterAdd: _scatter_add,
     ShapeOf: lambda op, node: emit("Shape", node.inputs, node.specs[0]),
     Slice: _slice,
-    **dict.fromkeys((InTraining, SameShape, StopGradient), lambda op, node: node.inputs[0]),
+    **dict.fromkeys((SameShape, StopGradient), lambda op, node: node.inputs[0]),
     Transpose: _transpose,
 }

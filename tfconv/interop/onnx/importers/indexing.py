@@ -69,8 +69,19 @@ def _gather_nd(call: Call) -> Tensor:
     return tc.gather(rows, flat)
 
 
+def _gather_elements(call: Call) -> Tensor:
+    x, indices, axis = call[0], as_type(call[1], SIZE_DTYPE), call.axis() % call[0].ndim
+    flat = tc.gather(Range().of(extent(x, axis)), indices)  # checked, and counted from the front
+    others = [other for other in range(x.ndim) if other != axis]
+    for other in others:
+        positions = Range().of(extent(indices, other))
+        flat = flat * extent(x, other) + tc.expand_dims(positions, range(1, x.ndim - other))
+    return tc.gather(tc.reshape(tc.transpose(x, [axis, *others]), [-1]), flat)
+
+
 CONVERTERS: dict[str, Converter] = {
     "Gather": lambda call: tc.gather(call[0], call[1], call.axis()),
+    "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
     "Pad": _pad,
     "Slice": _slice,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 import tfconv as tc
+from tfconv.graph.spec import Shape, known
 from tfconv.graph.tensor import Tensor
 from tfconv.interop.onnx.importers.call import Call, Converter
 from tfconv.interop.sizes import entries
@@ -20,8 +21,19 @@ def flattened(x: Tensor, axis: int) -> Tensor:
 def _reshape(call: Call) -> Tensor:
     x, sizes = call[0], entries(call[1], "its sizes")
     if not call.get("allowzero"):
+        sizes = _with_rest_known(sizes, x.spec.shape)
         sizes[: x.ndim] = map(_unless_zero, sizes, extents(x))
     return tc.reshape(x, sizes)
+
+
+def _with_rest_known(sizes: list[Size], shape: Shape) -> list[Size]:
+    """The extents that zeros copy cancel, so -1 may be known although they are not."""
+    fixed = [size for size in sizes if isinstance(size, int)]
+    moved = [extent for axis, extent in enumerate(shape) if fixed[axis : axis + 1] != [0]]
+    if len(fixed) < len(sizes) or fixed.count(-1) != 1 or None in moved:
+        return sizes
+    rest = math.prod(known(tuple(moved))) // math.prod(size for size in fixed if size > 0)
+    return [rest or -1 if size == -1 else size for size in fixed]
 
 
 def _unless_zero(size: Size, otherwise: Size) -> Size:

@@ -69,9 +69,13 @@ def growth_over_new_lengths(options, count):
 
         for half in lengths.reshape(2, 4, -1):
             list(pool.map(run_each, half))
-            run_each(lengths[:1200])  # plans differ in size, so the caches must end alike
             gc.collect()
-            usage.append(np.array([resident_bytes(), sys.getallocatedblocks()]))
+            # A full cache drops a quarter of its entries at once, so look for the low point.
+            objects = []
+            for length in lengths[:800]:
+                run_each([length])
+                objects.append(sys.getallocatedblocks())
+            usage.append(np.array([resident_bytes(), min(objects)]))
     return usage[1] - usage[0]
 
 

@@ -46,7 +46,7 @@ def main() -> None:
     stage = job.Stage(
         Multiply(), job.Table.of([0]), (array(0),), TASKS, 1e7, CHAINS * machine.vector_bytes
     )
-    run, scratch_bytes = job.Team(machine, threads).link([stage], arrays=1)
+    run, scratch_bytes = job.Team(machine, threads).link([stage], 1, 0, True)
     data = np.random.default_rng(0).uniform(-1, 1, 16 * (CHAINS + 2)).astype(SINGLE)
     peak = functools.partial(run, data, memory.borrow(scratch_bytes))
 

@@ -20,9 +20,44 @@ settings.load_profile("repeatable")
 
 SESSION_OPTIONS = {
     "numpy": {"engine": "numpy", "algorithm": "direct"},
-    "cpu-direct": {"engine": "cpu", "algorithm": "direct"},
-    "cpu-auto": {"engine": "cpu", "algorithm": "auto"},
+    "direct": {"engine": "cpu", "algorithm": "direct"},
+    "auto": {"engine": "cpu", "algorithm": "auto"},
 }
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--cuda",
+        choices=["real", "emulated"],
+        help="run the shared engine tests and those in tests/cuda on such a GPU, and no others",
+    )
+
+
+def pytest_configure(config):
+    if config.option.cuda:
+        SESSION_OPTIONS["direct"]["engine"] = SESSION_OPTIONS["auto"]["engine"] = "cuda"
+    if config.option.cuda == "emulated":
+        from tests.cuda.emulator import Emulator
+        from tfconv.engines.cuda import gpu
+
+        emulator = Emulator()
+        gpu.current = lambda: emulator
+
+
+def pytest_collection_modifyitems(config, items):
+    """Triton and TensorFlow cannot share a process, so the GPU's tests have a run of their own."""
+
+    def is_selected(item):
+        if not (kind := config.option.cuda):
+            return not item.get_closest_marker("cuda")
+        unfit = ["peer", "host", *["large"] * (kind == "emulated")]
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        is_shared = parameters.get("session_options") in ("direct", "auto")
+        is_wanted = is_shared or item.get_closest_marker("cuda")
+        return is_wanted and not any(map(item.get_closest_marker, unfit))
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_selected(item)])
+    items[:] = filter(is_selected, items)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -8,6 +8,8 @@ from tests import oracle
 from tests.harness import LARGE_LAYERS, assert_same_bits, compute, compute_all, tolerance
 from tests.oracle import FILTER_GRADIENT, FORWARD, INPUT_GRADIENT, PRIMITIVES, Layer, Operands
 
+pytestmark = pytest.mark.large
+
 LOCAL_PRIMITIVES = (FORWARD, INPUT_GRADIENT)
 
 
@@ -110,7 +112,7 @@ def test_half_precision_is_rounded_once(checker, channels_first):
     checker.check(Layer((30, 29), (3, 3), 64, 64, channels_first=channels_first, dtype="float16"))
 
 
-@pytest.mark.parametrize("session_options", ["numpy", "cpu-direct"], indirect=True)
+@pytest.mark.parametrize("session_options", ["numpy", "direct"], indirect=True)
 @pytest.mark.parametrize(("dtype", "bits"), [("float32", 24), ("float64", 53)])
 def test_direct_sums_use_the_whole_mantissa(session, dtype, bits):
     layer = Layer((30, 29), (3, 3), 64, 64, dtype=dtype)

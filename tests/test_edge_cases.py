@@ -50,6 +50,7 @@ def test_both_sizes_of_an_ambiguous_transpose_work(checker, extent):
     assert dx[0, -1].any() == (extent == 73)
 
 
+@pytest.mark.large
 def test_the_last_of_65537_samples_is_right(checker):
     layer = Layer((8, 8), (3, 3), 2, 2, batch=65_537)
     x, w, dy = operands = layer.normal_operands()
@@ -60,6 +61,7 @@ def test_the_last_of_65537_samples_is_right(checker):
 
 
 @pytest.mark.parametrize("name", ["3x3", "3x3-channels-first", "depthwise-13x13"])
+@pytest.mark.large
 def test_leftover_tiles_at_every_extent(checker, name):
     for extent in range(1, 21):
         checker.check(attrs.evolve(LARGE_LAYERS[name], extents=(extent, 21 - extent)))
@@ -67,12 +69,14 @@ def test_leftover_tiles_at_every_extent(checker, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("channels", range(1, 41))
+@pytest.mark.large
 def test_leftover_lanes_at_every_channel_count(checker, channels):
     checker.check(Layer((19, 18), (3, 3), channels, 41 - channels))
     checker.check(Layer((19, 18), (3, 3), groups=channels, depthwise=True))
 
 
 @pytest.mark.parametrize("name", LARGE_LAYERS)
+@pytest.mark.large
 def test_stale_scratch_does_not_reach_a_result(session, name):
     layer = LARGE_LAYERS[name]
     # This leaves NaN in the scratch, and in the freed results that the next run is likely to get.
@@ -91,6 +95,7 @@ def test_one_nan_spoils_only_its_windows(checker):
     assert np.flatnonzero(np.isnan(y)).tolist() == list(range(101))
 
 
+@pytest.mark.large
 def test_a_box_filter_over_a_sparse_image_keeps_its_zeros(checker):
     layer = Layer((200, 200), (41, 41))
     operands = layer.operands(np.ones)
@@ -123,6 +128,7 @@ def sums_of(terms, primitive, dtype, **channels):
         (FILTER_GRADIENT, (625, 640), 16),
     ],
 )
+@pytest.mark.large
 def test_long_flat_sums_do_not_drift(checker, primitive, terms, channels):
     layer = sums_of(terms, primitive, "float32", in_channels=channels, out_channels=channels)
     flat = layer.operands(lambda shape: np.full(shape, 0.1))
@@ -145,6 +151,7 @@ def test_long_flat_sums_do_not_drift(checker, primitive, terms, channels):
     ],
     ids=["1d", "2d", "3d", "depthwise"],
 )
+@pytest.mark.large
 def test_half_precision_sums_do_not_stall_at_2048(session, primitive, terms, channels):
     layer = sums_of(terms, primitive, "float16", **channels)
     result = compute(session, layer, primitive, layer.operands(np.ones))
@@ -152,6 +159,7 @@ def test_half_precision_sums_do_not_stall_at_2048(session, primitive, terms, cha
 
 
 @pytest.mark.parametrize("depth", [2000, pytest.param(100_000, marks=pytest.mark.slow)])
+@pytest.mark.large
 def test_deep_graphs_need_no_recursion(session, depth):
     signal = np.arange(8, dtype="float32").reshape(1, 8, 1)
     negation = tc.constant(np.full((1, 1, 1), -1, "float32"))
@@ -164,6 +172,7 @@ def test_deep_graphs_need_no_recursion(session, depth):
 @pytest.mark.slow
 @pytest.mark.parametrize("primitive", PRIMITIVES)
 @pytest.mark.parametrize("channels_first", [False, True])
+@pytest.mark.large
 def test_offsets_past_two_to_the_31_elements(primitive, channels_first):
     tail = Layer((64,), (3,), 16, 1, channels_first=channels_first, dtype="float16")
     layer = attrs.evolve(tail, extents=(2**27 + 1000,))

@@ -21,6 +21,7 @@ from tests.processes import call_in_fresh_process, linux_only, run_python
 PARALLEL_LAYER = Layer((56, 56), (3, 3), 64, 64, batch=2)
 
 
+@pytest.mark.large
 def test_many_threads_share_a_session(session):
     layers = [LARGE_LAYERS[name] for name in ("3x3", "5x5", "7-taps")]
     jobs = [(layer, layer.normal_operands(seed)) for seed in range(4) for layer in layers]
@@ -31,6 +32,7 @@ def test_many_threads_share_a_session(session):
             assert_same_bits(result, alone)
 
 
+@pytest.mark.large
 def test_many_threads_share_a_compiled_function(session):
     images = [LARGE_LAYERS["3x3"].normal_operands(seed).x for seed in range(6)]
     w = LARGE_LAYERS["3x3"].normal_operands().w
@@ -64,6 +66,7 @@ def run_fork_and_run_in_both(options):
 
 
 @linux_only
+@pytest.mark.host
 def test_a_session_works_on_both_sides_of_a_fork(session_options):
     assert call_in_fresh_process(run_fork_and_run_in_both, session_options) == [0]
 
@@ -129,6 +132,7 @@ def results_around_interrupts(options):
 
 
 @linux_only
+@pytest.mark.host
 def test_ctrl_c_leaves_the_session_usable(session_options):
     first, *later = call_in_fresh_process(results_around_interrupts, session_options)
     for result in later:

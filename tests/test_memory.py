@@ -15,7 +15,7 @@ from tests.harness import compute
 from tests.oracle import PRIMITIVES, Layer
 from tests.processes import call_in_fresh_process, linux_only
 
-pytestmark = linux_only
+pytestmark = [linux_only, pytest.mark.host]
 
 MEBIBYTE = 2**20
 

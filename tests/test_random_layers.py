@@ -33,7 +33,7 @@ def test_empty_layers_give_zeros_of_the_right_shape(checker, layer):
     assert not any(result.any() for result in checker.check(layer))
 
 
-@pytest.mark.parametrize("session_options", ["numpy", "cpu-direct"], indirect=True)
+@pytest.mark.parametrize("session_options", ["numpy", "direct"], indirect=True)
 @given(layer=layers(dtypes=["float32", "float64"]))
 def test_direct_sums_of_whole_numbers_are_exact_and_adjoint(session, layer):
     x, w, dy = operands = layer.whole_operands()

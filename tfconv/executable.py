@@ -47,7 +47,7 @@ class Executable:
     def run(self, values: Sequence[Any]) -> Any:
         """Runs on any array-likes, and returns what a `Runner` does."""
         arrays = self.conform(values)
-        key = _signature(arrays)
+        key = self._signature(arrays)
         for slot in self._size_feeds:
             key += (Spec.of(arrays[slot]).values,)
         runner = self._runners.get(key)
@@ -91,10 +91,14 @@ class Executable:
                 f"the compiled function takes {len(self._feeds)} arrays ({expected}), "
                 f"but was given {len(values)}"
             )
-        return tuple(
-            conform(as_array(value, what), spec.dtype, what)
-            for value, (spec, what) in zip(values, self._feeds, strict=True)
-        )
+        return tuple(map(self._conformed, range(len(values)), values))
+
+    def _conformed(self, slot: int, value: Any) -> Any:
+        spec, what = self._feeds[slot]
+        return conform(as_array(value, what), spec.dtype, what)
+
+    def _signature(self, arrays: Sequence[np.ndarray]) -> _Signature:
+        return _signature(arrays)
 
     def interpreter(self, arrays: Sequence[np.ndarray]) -> Interpreter:
         return Interpreter(self._binding(arrays), self.lowered, self._runtime)

@@ -42,7 +42,7 @@ class Call(NamedTuple):
     released: Sequence[int]
 
 
-class _Loaded(NamedTuple):
+class Loaded(NamedTuple):
     """What the slots hold when a run starts, for some versions of the unassigned variables."""
 
     versions: list[int]
@@ -76,7 +76,7 @@ class Interpreter:
         self._unassigned_slots = list(variables)
         self._variables = [*variables.values(), *self._assigned]
         self._places = [(slot, at, binding.specs[slot]) for slot, at in binding.offsets.items()]
-        self._loaded: _Loaded | None = None
+        self._loaded: Loaded | None = None
 
     def runner(self) -> Runner:
         program, steps = self.binding.program, self.binding.steps
@@ -96,6 +96,9 @@ class Interpreter:
     def weights(self) -> Weights:
         return self._load(self._state.read(self._variables)).weights
 
+    def unload(self) -> None:
+        self._loaded = None
+
     def compute(
         self, feeds: Sequence[np.ndarray], calls: Sequence[Call], step: int
     ) -> list[np.ndarray | None]:
@@ -114,11 +117,15 @@ class Interpreter:
         slots = self._load(values).slots.copy()
         slots[: len(feeds)] = map(engine.import_array, feeds)
         for slot, value in zip(reversed(self._assigned_slots), reversed(values), strict=False):
-            slots[slot] = engine.import_array(value.array)
+            slots[slot] = engine.import_snapshot(value)
         for slot in binding.program.step:
             slots[slot] = engine.import_array(np.array(step, np.int64))
+        return slots, self._call_all(slots, calls)
+
+    def _call_all(self, slots: list[Buffer], calls: Sequence[Call]) -> Buffer | None:
+        engine = self._engine
         # A run that fails keeps its arena, in case an interrupted kernel is still writing to it.
-        arena = engine.borrow_arena(binding.arena_bytes) if self._places else None
+        arena = engine.borrow_arena(self.binding.arena_bytes) if self._places else None
         for slot, offset, spec in self._places:
             slots[slot] = engine.place(arena, offset, spec)
 
@@ -129,7 +136,7 @@ class Interpreter:
                 slots[target] = function(*arguments(slots))
             for slot in released:
                 slots[slot] = None
-        return slots, arena
+        return arena
 
     def _run(self, feeds: tuple[np.ndarray, ...]) -> Any:
         results = self.compute(feeds, self.calls, self._draw_step())
@@ -171,7 +178,7 @@ class Interpreter:
     def _draw_step(self) -> int:
         return self._state.next_step() if self.binding.program.step else 0
 
-    def _load(self, values: list[Snapshot]) -> _Loaded:
+    def _load(self, values: list[Snapshot]) -> Loaded:
         values = values[: len(self._unassigned_slots)]
         versions = [value.version for value in values]
         loaded = self._loaded
@@ -181,7 +188,7 @@ class Interpreter:
             slots = list(map(weights.buffers.get, range(len(self.binding.specs))))
             unload = functools.partial(_unload, weakref.ref(self))
             watchers = [weakref.ref(value, unload) for value in values]
-            loaded = self._loaded = _Loaded(versions, slots, weights, watchers)
+            loaded = self._loaded = Loaded(versions, slots, weights, watchers)
         return loaded
 
     def _export(self, slots: list[Buffer], output: Output) -> np.ndarray:
@@ -191,7 +198,7 @@ class Interpreter:
 
 def _unload(reference: weakref.ref[Interpreter], _: object) -> None:
     if (interpreter := reference()) is not None:
-        interpreter._loaded = None
+        interpreter.unload()
 
 
 def _call(step: Step, released: Sequence[int], offsets: Mapping[int, int]) -> Call:
@@ -220,7 +227,7 @@ def _preparing_first(
     return call
 
 
-def _binary_runner(step: Step, loaded: _Loaded, feed_count: int) -> Runner:
+def _binary_runner(step: Step, loaded: Loaded, feed_count: int) -> Runner:
     """A lone convolution on host arrays, where the general loop can cost more than the work."""
     first, second = step.inputs
     kernel, prepare = step.kernel.run, step.kernel.preparations.get(1)

@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tfconv.engines import create_engine
+from tfconv.engines.host import HostEngine
+from tfconv.engines.protocol import Engine
 from tfconv.executable import BindingCache, Executable
 from tfconv.explain import MemoryUse, describe, memory_use
 from tfconv.graph.arrays import as_array, as_integer, conform
@@ -39,7 +41,8 @@ class Session:
     """Evaluates tensors on one engine and holds variables' values. Many threads may share one.
 
     Args:
-        engine: "cpu" for generated vector code, or "numpy" for the plain reference.
+        engine: "cpu" for generated vector code, "cuda" for an NVIDIA GPU, or "numpy" for the
+            plain reference.
         threads: how many the CPU engine may use. By default, all that the process is allowed.
         algorithm: "auto" lets the engine choose; "direct" always computes the plain sum.
     """
@@ -195,7 +198,7 @@ class Session:
         if entry := cache.get(key):
             return entry[0]
         _check_fed_tensors(feeds)
-        executable = Executable(fetches, list(feeds), runtime, self._bindings)
+        executable = _executable_type(runtime.engine)(fetches, list(feeds), runtime, self._bindings)
         self._initialise(executable.lowered.variables)
         # The entry goes when any of its tensors does: that frees its constants, and happens before
         # another object can take over the id.
@@ -220,6 +223,14 @@ def session_or_default(session: Session | None) -> Session:
 @functools.cache
 def _default_session() -> Session:
     return Session()
+
+
+def _executable_type(engine: Engine) -> type[Executable]:
+    if isinstance(engine, HostEngine):
+        return Executable
+    from tfconv.replay import DeviceExecutable  # here, to keep it out of `import tfconv`
+
+    return DeviceExecutable
 
 
 def _leaves(fetches: Any) -> list[Fetch]:

@@ -37,7 +37,7 @@ class WeightCache:
 
     def load(self, binding: Binding, snapshots: Mapping[int, Snapshot]) -> Weights:
         """The buffers of the slots in `snapshots`, and of the binding's prepared slots."""
-        buffers = {slot: self._engine.import_array(each.array) for slot, each in snapshots.items()}
+        buffers = {slot: self._engine.import_snapshot(each) for slot, each in snapshots.items()}
         identities: dict[int, Hashable] = {slot: each.version for slot, each in snapshots.items()}
         derived: list[tuple[Step, Derivation]] = []
         for step in binding.prelude:

@@ -43,12 +43,14 @@ def _operation(node: onnx.NodeProto, rank: int) -> Callable[..., torch.Tensor]:
 class Module:
     """A model with its input. Calling it gives its result."""
 
-    def __init__(self, path: Path, batch: np.ndarray, channels_last: bool) -> None:
+    def __init__(
+        self, path: Path, batch: np.ndarray, channels_last: bool, device: str = "cpu"
+    ) -> None:
         rank = batch.ndim - 2
         memory_format = CHANNELS_LAST[rank] if channels_last else torch.contiguous_format
 
         def tensor(array: np.ndarray) -> torch.Tensor:
-            plain = torch.tensor(array)
+            plain = torch.tensor(array, device=device if array.ndim else "cpu")
             return plain.clone(memory_format=memory_format) if array.ndim == batch.ndim else plain
 
         graph = onnx.load(path).graph

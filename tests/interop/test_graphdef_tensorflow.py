@@ -50,7 +50,7 @@ def test_tensorflow_runs_the_export(exported, name, dtype, unknown):
 
 
 @pytest.mark.parametrize("name", ["classifier", "segmenter", "volumes", "raw-ops"])
-@pytest.mark.parametrize("session_options", ["numpy", "cpu-auto"], indirect=True)
+@pytest.mark.parametrize("session_options", ["numpy", "auto"], indirect=True)
 def test_a_frozen_model_loads_and_matches(frozen, session, name):
     data, x, expected = frozen[name]
     model = graphdef.load(data)

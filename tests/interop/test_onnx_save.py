@@ -124,7 +124,7 @@ def test_every_op_has_a_rule_or_is_known_to_need_none():
         return {leaf for child in children for leaf in leaves(child)} if children else {op.__name__}
 
     sources, refused = {"Constant", "Placeholder", "Variable"}, {"Assign", "Group", "RandomUniform"}
-    refused |= {"Fused", "InTraining", "Recurrence", "LstmBackprop"}
+    refused |= {"Fused", "InTraining", "OneHot", "Recurrence", "LstmBackprop"}
     assert leaves(Op) - {op.__name__ for op in RULES} <= sources | refused
 
 

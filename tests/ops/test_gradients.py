@@ -166,6 +166,7 @@ def test_the_haskell_scalar_gradients(session):
     assert session.run(tc.gradients(squared * squared, one)) == 4
 
 
+@pytest.mark.large
 def test_the_haskell_regression(session):
     x = np.random.default_rng(0).random(100, "float32")
     w, b = tc.placeholder("float32", []), tc.placeholder("float32", [])

@@ -22,4 +22,9 @@ def create_engine(name: str, threads: int | None, algorithm: str) -> Engine:
             from tfconv.engines.cpu import CpuEngine
 
         return CpuEngine(threads, algorithm)
-    raise ArgumentError(f"Session: engine {name!r} is not available; use 'cpu' or 'numpy'")
+    if name == "cuda":
+        with no_fork:
+            from tfconv.engines.cuda import CudaEngine, gpu
+
+        return CudaEngine(gpu.current(), algorithm)
+    raise ArgumentError(f"Session: engine {name!r} is not available; use 'cpu', 'cuda' or 'numpy'")

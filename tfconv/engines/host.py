@@ -13,6 +13,7 @@ import numpy as np
 from tfconv.engines.protocol import Kernel
 from tfconv.graph.memory import aligned
 from tfconv.graph.op import Op
+from tfconv.graph.snapshot import Snapshot
 from tfconv.graph.spec import Spec, known
 from tfconv.ops.geometry import Convolution
 
@@ -35,6 +36,9 @@ class HostEngine(abc.ABC):
 
     def import_array(self, array: np.ndarray) -> np.ndarray:
         return array
+
+    def import_snapshot(self, snapshot: Snapshot) -> np.ndarray:
+        return snapshot.array
 
     def export_array(self, buffer: np.ndarray) -> np.ndarray:
         return buffer

@@ -9,6 +9,7 @@ import attrs
 import numpy as np
 
 from tfconv.graph.op import Op
+from tfconv.graph.snapshot import Snapshot
 from tfconv.graph.spec import Spec
 from tfconv.ops.geometry import Convolution
 
@@ -48,6 +49,9 @@ class Engine(Protocol):
 
     def import_array(self, array: np.ndarray) -> Buffer:
         """A buffer for a C-ordered, aligned, native array. It may share the array's memory."""
+
+    def import_snapshot(self, snapshot: Snapshot) -> Buffer:
+        """A buffer for a constant or a variable's value, which must not be written."""
 
     def export_array(self, buffer: Buffer) -> np.ndarray:
         """An array for a buffer. It may share the buffer's memory."""

@@ -26,7 +26,15 @@ class RangeError(DTypeError, ValueError):
 
 
 class OutOfMemoryError(Error, MemoryError):
-    """The arrays that a run needs cannot fit in this machine's memory."""
+    """The arrays that a run needs cannot fit in this machine's memory, or in its GPU's."""
+
+
+class DeviceError(Error, RuntimeError):
+    """There is no GPU that this process can use."""
+
+
+class MissingExtraError(Error, ImportError):
+    """A feature needs a library that tfconv does not install by default."""
 
 
 class ClosedSessionError(Error, RuntimeError):

@@ -107,7 +107,7 @@ class TrainingGraph:
         # What `forward` has left for `gradient`, and that for `update`.
         self._saved: dict[Tensor, np.ndarray] | None = None
         self._gradients: Results | None = None
-        self._last_step: tuple[Any, dict[Tensor, np.ndarray]] | None = None
+        self._last_step: tuple[Any, dict[Tensor, ArrayLike]] | None = None
         self.optimizer = optimizer
 
     @property
@@ -395,8 +395,8 @@ def _constant(feeds: Mapping[str, Tensor], tensor: Tensor, value: ArrayLike) -> 
     return constant
 
 
-def _stand_in(tensor: Tensor, value: ArrayLike) -> np.ndarray:
+def _stand_in(tensor: Tensor, value: ArrayLike) -> ArrayLike:
     """An array that is planned for like this one, but keeps no batch alive."""
     if tensor.spec.may_hold_values:
-        return np.array(value)
+        return copy.deepcopy(value)
     return np.broadcast_to(np.zeros((), tensor.dtype), np.shape(value))

@@ -8,18 +8,13 @@ over an `axis` of classes is first summed along it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-
-import attrs
-import numpy as np
+from collections.abc import Callable
 
 import tfconv as tc
 from tfconv.graph.arrays import as_axis, as_choice, as_fraction, as_number
-from tfconv.graph.op import Op
-from tfconv.graph.spec import Spec
 from tfconv.graph.tensor import Tensor, apply
 from tfconv.ops.array import SameShape, as_floating, as_tensor, as_type, widened
-from tfconv.ops.folding import sizes_of
+from tfconv.ops.one_hot import OneHot
 from tfconv.ops.shaping import Size, as_sizes, extent
 from tfconv.ops.sources import TensorLike
 
@@ -174,32 +169,3 @@ class _Loss:
         added = sorted(set(range(self.y.ndim)) - set(axes[: weights.ndim]))
         is_whole = weights.ndim == self.y.ndim
         return self._real(weights if is_whole else tc.expand_dims(weights, added), "weights")
-
-
-@attrs.frozen
-class OneHot(Op):
-    """From class numbers and the count of classes, a mask with a new axis of classes."""
-
-    loss: str
-    axis: int
-
-    size_operands = (1,)
-    differentiable = False
-
-    @property
-    def kind(self) -> str:
-        return "one_hot"
-
-    def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
-        shape, classes = operands[0].shape, sizes_of(operands[1], self.loss)
-        return (Spec(np.dtype(bool), (*shape[: self.axis], *classes, *shape[self.axis :])),)
-
-    def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
-        labels, (classes,) = operands
-        if (outside := labels[(labels < 0) | (labels >= classes)]).size:
-            raise tc.ArgumentError(
-                f"{self.loss}: labels hold {outside[0]}, but the classes are 0 to {classes - 1}; "
-                "to leave a sample out, give it any class and a weight of 0"
-            )
-        numbers = np.arange(classes).reshape(-1, *[1] * (labels.ndim - self.axis))
-        return (np.expand_dims(labels, self.axis) == numbers,)

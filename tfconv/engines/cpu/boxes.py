@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tfconv.engines.correlation import dense_steps
 from tfconv.engines.cpu.codegen import Function, Index, Int, Pointer
 from tfconv.engines.cpu.codegen.function import dot
-from tfconv.engines.cpu.correlation import dense_steps
 from tfconv.engines.cpu.job import Table
 
 

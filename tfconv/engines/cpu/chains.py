@@ -20,8 +20,8 @@ from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
 from tfconv.engines.cpu.convolutions import Packers
 from tfconv.engines.cpu.job import Arena, Stage, Table, Team
 from tfconv.engines.cpu.operations import moves
-from tfconv.engines.cpu.operations.strided import View
 from tfconv.engines.cpu.work import Work
+from tfconv.engines.views import View
 from tfconv.ops.geometry import Axis, Convolution
 
 _IN_SCRATCH = -1

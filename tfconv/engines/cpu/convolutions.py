@@ -9,9 +9,9 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
+from tfconv.engines.correlation import Phase
 from tfconv.engines.cpu.algorithms.base import FilterGradient, Forward
 from tfconv.engines.cpu.boxes import round_up
-from tfconv.engines.cpu.correlation import Phase
 from tfconv.engines.cpu.job import Arena, Stage, Team
 from tfconv.engines.cpu.machine import CACHE_LINE
 from tfconv.engines.cpu.memory import allocator

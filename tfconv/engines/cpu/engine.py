@@ -8,9 +8,10 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-from tfconv.engines.cpu import chains, convolutions, correlation
+from tfconv.engines import correlation
+from tfconv.engines.correlation import Phase
+from tfconv.engines.cpu import chains, convolutions
 from tfconv.engines.cpu.algorithms.base import Forward
-from tfconv.engines.cpu.correlation import Phase
 from tfconv.engines.cpu.fourier import kernels as fourier
 from tfconv.engines.cpu.job import Team
 from tfconv.engines.cpu.machine import Machine, host

@@ -10,9 +10,9 @@ from typing import Generic, NamedTuple
 import attrs
 import numpy as np
 
+from tfconv.engines.correlation import Correlation
 from tfconv.engines.cpu.boxes import outer_sum, round_up
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
-from tfconv.engines.cpu.correlation import Correlation
 from tfconv.engines.cpu.job import Stage, Table
 from tfconv.engines.cpu.pool import Operand
 from tfconv.engines.cpu.routines.copy import Clear, Copy

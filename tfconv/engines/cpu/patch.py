@@ -15,10 +15,10 @@ from typing import Generic, NamedTuple
 import attrs
 import numpy as np
 
+from tfconv.engines.correlation import Correlation, Span
 from tfconv.engines.cpu.boxes import Box, cells_inside, outer_sum, round_up
 from tfconv.engines.cpu.codegen import Function, Index, Int, N, Pointer, Routine
 from tfconv.engines.cpu.codegen.function import dot
-from tfconv.engines.cpu.correlation import Correlation, Span
 from tfconv.engines.cpu.job import Table
 from tfconv.engines.cpu.machine import CACHE_LINE
 from tfconv.engines.cpu.routines.copy import Clear, Copy

@@ -11,13 +11,13 @@ from typing import NamedTuple, cast
 
 import attrs
 
+from tfconv.engines.correlation import Correlation, Span
 from tfconv.engines.cpu.algorithms import depthwise, folding, tiling, winograd_gradient
 from tfconv.engines.cpu.algorithms.base import Algorithm, FilterGradient, Forward
 from tfconv.engines.cpu.algorithms.direct import Direct
 from tfconv.engines.cpu.algorithms.direct_gradient import DirectGradient
 from tfconv.engines.cpu.algorithms.rows import Rows, RowsGradient
 from tfconv.engines.cpu.algorithms.winograd import Winograd
-from tfconv.engines.cpu.correlation import Correlation, Span
 from tfconv.engines.cpu.fourier.blocks import FEWEST_TAPS, Blocks
 from tfconv.engines.cpu.job import Team
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfconv.engines.cpu.correlation import DOUBLE
+from tfconv.engines.correlation import DOUBLE
 from tfconv.engines.cpu.machine import Machine
 
 BLOCK = 128

@@ -1,6 +1,6 @@
 """TensorFlow's GraphDef messages in and out, without TensorFlow."""
 
-from tfconv.interop.common import import_extra
+from tfconv.graph.extras import import_extra
 
 import_extra("tensorboard.compat.proto.graph_pb2", extra="graphdef")
 

@@ -1,6 +1,6 @@
 """ONNX models in and out."""
 
-from tfconv.interop.common import import_extra
+from tfconv.graph.extras import import_extra
 
 import_extra("onnx", extra="onnx")
 

@@ -8,10 +8,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
+from tfconv.engines.correlation import Correlation
 from tfconv.engines.cpu.blocking import Cost, choose_box
 from tfconv.engines.cpu.boxes import grid, round_up
 from tfconv.engines.cpu.codegen import Routine
-from tfconv.engines.cpu.correlation import Correlation
 from tfconv.engines.cpu.job import Arena, Stage, Table
 from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.packing import Packing

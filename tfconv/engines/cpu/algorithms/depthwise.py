@@ -16,6 +16,7 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
+from tfconv.engines.correlation import DOUBLE, Correlation
 from tfconv.engines.cpu.algorithms import partials
 from tfconv.engines.cpu.algorithms.base import Algorithm, Boxes, FilterGradient, Forward, Stages
 from tfconv.engines.cpu.algorithms.depthwise_kernels import (
@@ -31,7 +32,6 @@ from tfconv.engines.cpu.algorithms.depthwise_kernels import (
 )
 from tfconv.engines.cpu.blocking import Cost
 from tfconv.engines.cpu.boxes import grid
-from tfconv.engines.cpu.correlation import DOUBLE, Correlation
 from tfconv.engines.cpu.job import Arena, Stage, Table
 from tfconv.engines.cpu.machine import CACHE_LINE, Machine
 from tfconv.engines.cpu.packing import Filter, Packing, Repeat, moves

@@ -10,12 +10,12 @@ from typing import ClassVar, Generic, NamedTuple
 import attrs
 import numpy as np
 
+from tfconv.engines.correlation import DOUBLE, Span
 from tfconv.engines.cpu.algorithms import partials
 from tfconv.engines.cpu.algorithms.base import BOXES, PARAMETERS, X
 from tfconv.engines.cpu.boxes import Box
 from tfconv.engines.cpu.codegen import INDEX, Bool, Function, Index, Int, N, Pointer, Routine, Vec
 from tfconv.engines.cpu.codegen.function import Carry, dot
-from tfconv.engines.cpu.correlation import DOUBLE, Span
 from tfconv.engines.cpu.routines import sliding
 from tfconv.engines.cpu.routines.copy import Clear
 from tfconv.engines.cpu.routines.expression import Afterwards

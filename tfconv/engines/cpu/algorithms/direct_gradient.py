@@ -9,13 +9,13 @@ from typing import Generic, NamedTuple
 import attrs
 import numpy as np
 
+from tfconv.engines.correlation import Correlation
 from tfconv.engines.cpu.algorithms import partials
 from tfconv.engines.cpu.algorithms.base import BOXES, PARAMETERS, FilterGradient, Stages, X, Y
 from tfconv.engines.cpu.algorithms.direct import compact_spreads, is_planar
 from tfconv.engines.cpu.blocking import Cost
 from tfconv.engines.cpu.boxes import list_offsets, outer_sum, round_up, volume
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
-from tfconv.engines.cpu.correlation import Correlation
 from tfconv.engines.cpu.job import Arena, Stage, Table
 from tfconv.engines.cpu.machine import CACHE_LINE, Machine
 from tfconv.engines.cpu.packing import Filter, Panels

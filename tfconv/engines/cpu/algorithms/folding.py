@@ -13,12 +13,12 @@ from typing import Generic, NamedTuple
 import attrs
 import numpy as np
 
+from tfconv.engines.correlation import Correlation
 from tfconv.engines.cpu.algorithms.base import BOXES, PARAMETERS, Forward, X, Y
 from tfconv.engines.cpu.blocking import Cost
 from tfconv.engines.cpu.boxes import Box, cells_inside, grid, list_offsets, outer_sum
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
 from tfconv.engines.cpu.codegen.function import dot
-from tfconv.engines.cpu.correlation import Correlation
 from tfconv.engines.cpu.job import Arena, Stage, Table
 from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.packing import Filter, Panels

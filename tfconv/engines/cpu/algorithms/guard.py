@@ -21,11 +21,11 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
+from tfconv.engines.correlation import Span
 from tfconv.engines.cpu.algorithms.toom_cook import Scheme
 from tfconv.engines.cpu.codegen import Bool, Function, Index, Int, Pointer, Routine, Vec
 from tfconv.engines.cpu.codegen.function import dot
 from tfconv.engines.cpu.codegen.values import bits_dtype
-from tfconv.engines.cpu.correlation import Span
 from tfconv.engines.cpu.routines.copy import reduce_each
 
 CHANNEL_BLOCK = 64  # rounding in the sum over channels is magnified too, so its blocks are short

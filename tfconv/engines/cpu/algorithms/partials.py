@@ -14,10 +14,10 @@ from typing import Generic, NamedTuple
 import attrs
 import numpy as np
 
+from tfconv.engines.correlation import DOUBLE, Correlation
 from tfconv.engines.cpu.algorithms.base import Algorithm, Stages
 from tfconv.engines.cpu.boxes import Box, grid
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
-from tfconv.engines.cpu.correlation import DOUBLE, Correlation
 from tfconv.engines.cpu.job import Stage, Table
 from tfconv.engines.cpu.packing import Packing
 from tfconv.engines.cpu.pool import Operand

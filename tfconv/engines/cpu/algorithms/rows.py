@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import attrs
 import numpy as np
 
+from tfconv.engines.correlation import DOUBLE, Correlation
 from tfconv.engines.cpu.algorithms import partials
 from tfconv.engines.cpu.algorithms.base import Algorithm, Boxes, FilterGradient, Forward, Stages
 from tfconv.engines.cpu.algorithms.rows_kernels import (
@@ -20,7 +21,6 @@ from tfconv.engines.cpu.algorithms.rows_kernels import (
 )
 from tfconv.engines.cpu.blocking import Cost
 from tfconv.engines.cpu.boxes import grid, outer_sum, round_up
-from tfconv.engines.cpu.correlation import DOUBLE, Correlation
 from tfconv.engines.cpu.job import Arena, Stage, Table
 from tfconv.engines.cpu.machine import CACHE_LINE, Machine
 from tfconv.engines.cpu.packing import Filter, Packing, Repeat, Runs, moves

@@ -7,13 +7,13 @@ from typing import Generic, NamedTuple
 
 import attrs
 
+from tfconv.engines.correlation import DOUBLE
 from tfconv.engines.cpu.algorithms import partials
 from tfconv.engines.cpu.algorithms.base import BOXES, PARAMETERS, X, Y
 from tfconv.engines.cpu.boxes import Box, volume
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine, Vec
 from tfconv.engines.cpu.codegen.function import Carry, dot
 from tfconv.engines.cpu.codegen.values import bits_dtype
-from tfconv.engines.cpu.correlation import DOUBLE
 from tfconv.engines.cpu.machine import CACHE_LINE
 from tfconv.engines.cpu.patch import Layout, Transfer
 from tfconv.engines.cpu.routines import sliding

@@ -10,6 +10,7 @@ from typing import Generic, NamedTuple
 import attrs
 import numpy as np
 
+from tfconv.engines.correlation import Correlation
 from tfconv.engines.cpu.algorithms import guard
 from tfconv.engines.cpu.algorithms.guard import Extremes, PixelMagnitudes
 from tfconv.engines.cpu.algorithms.toom_cook import Scheme
@@ -17,7 +18,6 @@ from tfconv.engines.cpu.boxes import Box, cells_inside
 from tfconv.engines.cpu.codegen import Function, Index, Int, N, Pointer, Routine
 from tfconv.engines.cpu.codegen.function import dot
 from tfconv.engines.cpu.codegen.values import bits_dtype
-from tfconv.engines.cpu.correlation import Correlation
 from tfconv.engines.cpu.job import Arena, Table
 from tfconv.engines.cpu.patch import Layout, Patch
 

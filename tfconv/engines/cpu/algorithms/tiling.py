@@ -10,13 +10,13 @@ from typing import TypeVar
 import attrs
 import numpy as np
 
+from tfconv.engines.correlation import Correlation, Span
 from tfconv.engines.cpu.algorithms import toom_cook
 from tfconv.engines.cpu.algorithms.base import Algorithm
 from tfconv.engines.cpu.algorithms.guard import tolerated_gain
 from tfconv.engines.cpu.algorithms.signs import Signs
 from tfconv.engines.cpu.algorithms.toom_cook import Scheme
 from tfconv.engines.cpu.boxes import round_up
-from tfconv.engines.cpu.correlation import Correlation, Span
 from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.patch import Patch, Spread
 from tfconv.engines.cpu.routines.product import product_for

@@ -11,6 +11,7 @@ from typing import Generic, NamedTuple
 import attrs
 import numpy as np
 
+from tfconv.engines.correlation import Correlation, dense_steps
 from tfconv.engines.cpu.algorithms import guard
 from tfconv.engines.cpu.algorithms.base import BOXES, PARAMETERS, PanelForward, X, Y
 from tfconv.engines.cpu.algorithms.guard import PixelMagnitudes
@@ -22,7 +23,6 @@ from tfconv.engines.cpu.blocking import Cost
 from tfconv.engines.cpu.boxes import Box, outer_sum, round_up
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
 from tfconv.engines.cpu.codegen.function import dot
-from tfconv.engines.cpu.correlation import Correlation, dense_steps
 from tfconv.engines.cpu.job import Arena, Table
 from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.packing import Filter

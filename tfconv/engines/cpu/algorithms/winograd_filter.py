@@ -8,12 +8,12 @@ from typing import Generic, NamedTuple
 
 import attrs
 
+from tfconv.engines.correlation import dense_steps
 from tfconv.engines.cpu.algorithms.guard import power_of_two, tolerated_gain
 from tfconv.engines.cpu.algorithms.tiling import Tiling
 from tfconv.engines.cpu.boxes import round_up
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine, Vec
 from tfconv.engines.cpu.codegen.values import bits_dtype
-from tfconv.engines.cpu.correlation import dense_steps
 from tfconv.engines.cpu.job import Stage, Table
 from tfconv.engines.cpu.packing import Panels
 from tfconv.engines.cpu.patch import skewed

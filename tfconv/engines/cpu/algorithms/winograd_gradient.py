@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tfconv.engines.correlation import Correlation, dense_steps
 from tfconv.engines.cpu.algorithms import partials
 from tfconv.engines.cpu.algorithms.base import FilterGradient, Stages
 from tfconv.engines.cpu.algorithms.guard import PixelMagnitudes
@@ -26,7 +27,6 @@ from tfconv.engines.cpu.algorithms.winograd_gradient_kernels import (
 )
 from tfconv.engines.cpu.blocking import Cost
 from tfconv.engines.cpu.boxes import outer_sum, round_up
-from tfconv.engines.cpu.correlation import Correlation, dense_steps
 from tfconv.engines.cpu.job import Arena, Stage, Table
 from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.patch import Transfer, skewed

@@ -7,13 +7,13 @@ from typing import Generic, NamedTuple
 
 import attrs
 
+from tfconv.engines.correlation import dense_steps
 from tfconv.engines.cpu.algorithms import partials
 from tfconv.engines.cpu.algorithms.base import BOXES, PARAMETERS, X, Y
 from tfconv.engines.cpu.algorithms.signs import Signs
 from tfconv.engines.cpu.algorithms.sorting import GradientSorter, Tiles
 from tfconv.engines.cpu.algorithms.tiling import Tiling
 from tfconv.engines.cpu.codegen import INDEX, Function, Int, N, Pointer, Routine
-from tfconv.engines.cpu.correlation import dense_steps
 from tfconv.engines.cpu.patch import Layout, Transfer
 from tfconv.engines.cpu.routines.copy import Clear, Copy
 from tfconv.engines.cpu.routines.product import Factors, Product, Repeats, prefetch_streams

@@ -12,8 +12,8 @@ import numpy as np
 from numpy import fft
 from numpy.lib.stride_tricks import as_strided
 
+from tfconv.engines.correlation import Correlation
 from tfconv.engines.cpu.blocking import Cost, choose_box
-from tfconv.engines.cpu.correlation import Correlation
 from tfconv.engines.cpu.machine import Machine
 
 # A range of the groups, then of the outputs along each axis.

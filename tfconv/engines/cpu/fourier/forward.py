@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfconv.engines.cpu.correlation import Phase
+from tfconv.engines.correlation import Phase
 from tfconv.engines.cpu.fourier.blocks import Block, Blocks, along, select
 from tfconv.engines.cpu.fourier.crew import in_order
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
-from tfconv.engines.cpu.correlation import Phase
+from tfconv.engines.correlation import Phase
 from tfconv.engines.cpu.fourier import forward, gradient
 from tfconv.engines.cpu.fourier.blocks import Blocks
 from tfconv.engines.cpu.packing import Filter

@@ -7,14 +7,13 @@ matrix products, which NumPy hands to its BLAS.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from tfconv.engines.cpu.job import Stage
 from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.operations import elementwise, indexing, moves, pooling, random, reductions
-from tfconv.engines.cpu.operations.strided import View
 from tfconv.engines.cpu.pool import MOST_ARRAYS
 from tfconv.engines.cpu.work import Work
+from tfconv.engines.views import rearrangement, whole
 from tfconv.graph.op import Op
 from tfconv.graph.spec import Spec, known
 from tfconv.lowering.bound import FusedSum, Update
@@ -41,7 +40,7 @@ def plan(
     sums_in_place = is_float and dtype.itemsize > 2
     match op:
         case Fused(expression):
-            views = [_whole(number, spec, len(shape)) for number, spec in enumerate(specs)]
+            views = [whole(number, spec, len(shape)) for number, spec in enumerate(specs)]
             stage = elementwise.stage(expression, shape, views, machine)
             return Work("generated", [stage], len(operands), interruptible=type(op) is not Update)
         case FusedSum(expression, axes) if is_float:
@@ -68,55 +67,9 @@ def plan(
         case Transpose() | BroadcastTo() | Slice() | Concat() | Pad() if (
             dtype.itemsize in moves.ITEMSIZES
         ):
-            return Work("generated", list(_moves(op, operands, results[0])), len(operands))
-    return None
-
-
-def _whole(number: int, spec: Spec, rank: int) -> View:
-    return View.broadcast(number, known(spec.shape), spec.dtype.itemsize, rank)
-
-
-def _moves(op: Op, operands: Sequence[Spec], result: Spec) -> Iterator[Stage]:
-    shape, itemsize = known(result.shape), result.dtype.itemsize
-    source, target = _whole(0, operands[0], len(shape)), _whole(len(operands), result, len(shape))
-    everything = [range(extent) for extent in shape]
-
-    def move(from_: View, cells: Sequence[range]) -> Stage:
-        return moves.move(list(map(len, cells)), itemsize, from_, target.cut(cells))
-
-    match op:
-        case Transpose(permutation):
-            yield move(source._replace(steps=[source.steps[a] for a in permutation]), everything)
-        case BroadcastTo():
-            yield move(source, everything)
-        case Slice():
-            yield move(source.cut([kept or range(0) for kept in op.ranges(operands)]), everything)
-        case Concat(axis):
-            stop = 0
-            for number, operand in enumerate(operands):
-                start, stop = stop, stop + known(operand.shape)[axis]
-                cells = [*everything[:axis], range(start, stop), *everything[axis + 1 :]]
-                yield move(_whole(number, operand, len(shape)), cells)
-        case Pad():
-            befores = known(operands[1].values or ())[::2]
-            kept = [
-                range(min(max(before, 0), extent), max(min(before + size, extent), 0))
-                for before, size, extent in zip(
-                    befores, known(operands[0].shape), shape, strict=True
-                )
+            stages = [
+                moves.move(extents, dtype.itemsize, *ends)
+                for extents, *ends in rearrangement(op, operands, results[0])
             ]
-            fill = _whole(2, operands[2], len(shape))
-            yield from (move(fill, cells) for cells in _around(kept, shape) if all(cells))
-            if all(kept):
-                read = [
-                    range(cells.start - b, cells.stop - b)
-                    for cells, b in zip(kept, befores, strict=True)
-                ]
-                yield move(source.cut(read), kept)
-
-
-def _around(inside: Sequence[range], shape: Sequence[int]) -> Iterator[list[range]]:
-    """Boxes that cover what is outside a box."""
-    for axis, extent in enumerate(shape):
-        for side in (range(inside[axis].start), range(inside[axis].stop, extent)):
-            yield [*inside[:axis], side, *map(range, shape[axis + 1 :])]
+            return Work("generated", stages, len(operands))
+    return None

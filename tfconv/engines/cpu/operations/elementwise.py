@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import attrs
 
+from tfconv.engines.correlation import DOUBLE, SINGLE
 from tfconv.engines.cpu.codegen import Function, Int, Pointer, Routine
-from tfconv.engines.cpu.correlation import DOUBLE, SINGLE
 from tfconv.engines.cpu.job import Stage
 from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.operations import strided
-from tfconv.engines.cpu.operations.strided import View
 from tfconv.engines.cpu.routines.expression import evaluate, operations, stored
+from tfconv.engines.views import View, coalesced
 from tfconv.ops.expression import Expression
 
 
@@ -24,7 +24,7 @@ def stage(
     expression: Expression, shape: Sequence[int], views: Sequence[View], machine: Machine
 ) -> Stage:
     """`views` are those of the inputs and then of the results, which are dense."""
-    extents, views = strided.coalesced(shape, views)
+    extents, views = coalesced(shape, views)
     box = strided.contiguous_box(extents, range(len(extents))[::-1])
     block = Map.of(expression, views, -1, machine)
     return strided.stage(block, (-2, -1), extents, box, views, cycles_per_cell(expression))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 
+from tfconv.engines.correlation import Phase
 from tfconv.engines.cpu.algorithms.base import Forward
-from tfconv.engines.cpu.correlation import Phase
 from tfconv.engines.cpu.job import Stage
 from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.operations import elementwise, strided
-from tfconv.engines.cpu.operations.strided import View
 from tfconv.engines.cpu.routines.expression import Afterwards, operations
+from tfconv.engines.views import View
 from tfconv.ops.geometry import Convolution
 
 _MOST_IN_TILE = 8  # operations: a tile repeats them for each of its registers

@@ -10,16 +10,16 @@ import numpy as np
 from tfconv.engines.cpu.codegen import Function, Int, Pointer, Routine
 from tfconv.engines.cpu.job import Stage, Table
 from tfconv.engines.cpu.operations import strided
-from tfconv.engines.cpu.operations.strided import View
 from tfconv.engines.cpu.pool import array
 from tfconv.engines.cpu.routines.copy import Clear, Copy
+from tfconv.engines.views import View, coalesced
 
 ITEMSIZES = (1, 2, 4, 8)
 _ZEROS_PER_TASK = 1 << 17
 
 
 def move(shape: Sequence[int], itemsize: int, source: View, target: View) -> Stage:
-    extents, views = strided.coalesced(shape, [source, target])
+    extents, views = coalesced(shape, [source, target])
     order = list(range(len(extents)))[::-1]
     # A transposition goes by blocks of the axes along which its two sides are contiguous.
     contiguous = [axis for axis in order if views[0].steps[axis] == itemsize]

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 import attrs
 import numpy as np
 
-from tfconv.engines.cpu import correlation
+from tfconv.engines import correlation
+from tfconv.engines.correlation import Correlation, Span
 from tfconv.engines.cpu.boxes import Box, cells_inside, grid
 from tfconv.engines.cpu.codegen import Function, Int, Pointer, Routine, Vec
 from tfconv.engines.cpu.codegen.function import Carry, dot
-from tfconv.engines.cpu.correlation import Correlation, Span
 from tfconv.engines.cpu.job import Stage, Table
 from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.operations import moves, strided

@@ -5,8 +5,8 @@ from __future__ import annotations
 import attrs
 import numpy as np
 
+from tfconv.engines.correlation import SINGLE
 from tfconv.engines.cpu.codegen import INDEX, Function, Int, Pointer, Routine, Vec
-from tfconv.engines.cpu.correlation import SINGLE
 from tfconv.engines.cpu.job import Stage, Table
 from tfconv.engines.cpu.pool import array
 from tfconv.engines.cpu.work import Work

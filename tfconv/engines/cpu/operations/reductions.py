@@ -11,17 +11,17 @@ from typing import ClassVar, Generic, NamedTuple
 import attrs
 import numpy as np
 
+from tfconv.engines.correlation import DOUBLE
 from tfconv.engines.cpu.boxes import Box, grid
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine, Vec
 from tfconv.engines.cpu.codegen.function import dot
-from tfconv.engines.cpu.correlation import DOUBLE
 from tfconv.engines.cpu.job import Arena, Stage, Table
 from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.operations.elementwise import Map
-from tfconv.engines.cpu.operations.strided import View
 from tfconv.engines.cpu.pool import ARRAYS, WORKSPACE, Operand, array
 from tfconv.engines.cpu.routines import functions
 from tfconv.engines.cpu.work import Work
+from tfconv.engines.views import View
 from tfconv.ops.expression import Expression
 
 _COMBINE = {"sum": Vec.__add__, "max": functions.maximum, "min": functions.minimum}

@@ -4,56 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import attrs
 
 from tfconv.engines.cpu.boxes import Box, grid, round_up
 from tfconv.engines.cpu.codegen import Function, Int, Pointer, Routine
 from tfconv.engines.cpu.codegen.function import dot
-from tfconv.engines.cpu.correlation import dense_steps
 from tfconv.engines.cpu.job import Stage, Table
 from tfconv.engines.cpu.pool import ARRAYS, MOST_ARRAYS
+from tfconv.engines.views import View
 
 _CELLS_PER_TASK = 1 << 14
-
-
-class View(NamedTuple):
-    """Cells of one of a job's arrays. The offset and the steps are in bytes."""
-
-    array: int
-    offset: int
-    steps: Sequence[int]
-
-    @classmethod
-    def broadcast(cls, array: int, shape: Sequence[int], itemsize: int, rank: int) -> View:
-        """A whole array, repeated along its missing axes and those of extent 1."""
-        steps = [
-            step * (n > 1) for n, step in zip(shape, dense_steps(shape, itemsize), strict=True)
-        ]
-        return cls(array, 0, [0] * (rank - len(shape)) + steps)
-
-    def cut(self, cells: Sequence[range]) -> View:
-        axes = list(zip(cells, self.steps, strict=True))
-        offset = self.offset + sum(kept.start * step for kept, step in axes)
-        return View(self.array, offset, [kept.step * step * (len(kept) > 1) for kept, step in axes])
-
-
-def coalesced(shape: Sequence[int], views: Sequence[View]) -> tuple[list[int], list[View]]:
-    """The same cells on as few axes as possible, but two at least."""
-    extents: list[int] = []
-    columns: list[list[int]] = []
-    for axis, extent in enumerate(shape):
-        steps = [view.steps[axis] for view in views]
-        if columns and columns[-1] == [step * extent for step in steps]:
-            extents[-1], columns[-1] = extents[-1] * extent, steps
-        elif extent != 1:
-            extents.append(extent)
-            columns.append(steps)
-    while len(extents) < 2:
-        extents.insert(0, 1)
-        columns.insert(0, [0] * len(views))
-    return extents, [v._replace(steps=[c[i] for c in columns]) for i, v in enumerate(views)]
 
 
 def contiguous_box(extents: Sequence[int], order: Sequence[int]) -> list[int]:

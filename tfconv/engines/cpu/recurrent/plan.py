@@ -19,7 +19,6 @@ from tfconv.engines.cpu import convolutions
 from tfconv.engines.cpu.boxes import round_up
 from tfconv.engines.cpu.job import Arena, Stage, Table, Team
 from tfconv.engines.cpu.operations import moves
-from tfconv.engines.cpu.operations.strided import View
 from tfconv.engines.cpu.packing import Filter, Panels
 from tfconv.engines.cpu.patch import skewed
 from tfconv.engines.cpu.pool import WORKSPACE, array
@@ -28,6 +27,7 @@ from tfconv.engines.cpu.recurrent.loop import LENGTHS, PEEPHOLES, WEIGHTS, C, H,
 from tfconv.engines.cpu.routines.copy import Clear, Copy
 from tfconv.engines.cpu.routines.product import product_for_rows
 from tfconv.engines.cpu.work import Work
+from tfconv.engines.views import View
 from tfconv.graph.spec import Spec, known
 from tfconv.ops.recurrence import PEEPING, LstmBackprop, Recurrence, checked_lengths
 

@@ -9,8 +9,8 @@ from typing import Any
 import attrs
 import numpy as np
 
+from tfconv.engines.correlation import DOUBLE, SINGLE
 from tfconv.engines.cpu.codegen import Bool, Index, Pointer, Vec
-from tfconv.engines.cpu.correlation import DOUBLE, SINGLE
 from tfconv.engines.cpu.routines import functions
 from tfconv.ops.expression import Expression, Term
 

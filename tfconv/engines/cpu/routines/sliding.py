@@ -14,9 +14,9 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
+from tfconv.engines.correlation import Span
 from tfconv.engines.cpu.codegen import Function, Int, Pointer, Vec
 from tfconv.engines.cpu.codegen.function import Carry
-from tfconv.engines.cpu.correlation import Span
 from tfconv.engines.cpu.summation import BLOCK, summation
 from tfconv.engines.forking import cached_property
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
+from tfconv.engines.correlation import dense_steps
 from tfconv.engines.cpu.codegen import Function, Index, Int, Pointer, Routine, Vec
 from tfconv.engines.cpu.codegen.function import dot
-from tfconv.engines.cpu.correlation import dense_steps
 
 Matrix = tuple[tuple[float, ...], ...]
 

@@ -1,15 +1,11 @@
-"""Importing the library that an importer or exporter needs."""
+"""Importing the library that an optional feature needs."""
 
 from __future__ import annotations
 
 import importlib
 from types import ModuleType
 
-from tfconv.graph.errors import Error
-
-
-class MissingExtraError(Error, ImportError):
-    """A feature needs a library that tfconv does not install by default."""
+from tfconv.graph.errors import MissingExtraError
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -5,14 +5,20 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
-from tfconv.engines.cpu.codegen import N
 from tfconv.ops.geometry import Geometry
 
 SINGLE, DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
+
+
+class _Scalable(Protocol):
+    def __mul__(self, factor: int, /) -> Self: ...
+
+
+Step = TypeVar("Step", bound=_Scalable)  # a number, or a kernel's value
 
 
 class Span(NamedTuple):
@@ -149,7 +155,7 @@ def unsimplified(geometry: Geometry, dtype: np.dtype) -> Correlation:
     )  # fmt: skip
 
 
-def dense_steps(shape: Sequence[int], last: N) -> list[N]:
+def dense_steps(shape: Sequence[int], last: Step) -> list[Step]:
     """The steps of a C-ordered array whose innermost step is `last`."""
     steps = [last] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):

@@ -1,0 +1,174 @@
+"""What is particular to the GPU engine. The shared tests cover its results."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tfconv as tc
+from tests import oracle
+from tests.harness import Checker, compute
+from tests.lowering.test_random_graphs import DEPTHS, SEEDS, check
+from tests.oracle import FILTER_GRADIENT, FORWARD, INPUT_GRADIENT, Layer
+from tests.strategies import layers
+from tests.test_accuracy import HAZARDS, with_hazards
+from tests.training.support import Classifier, assert_same, batch, normal
+from tfconv import train
+from tfconv.engines.cuda import gpu, source
+from tfconv.lowering import rewrites
+
+pytestmark = pytest.mark.cuda
+
+# One for each family of kernels, with tiles that are partly empty.
+FAMILIES = {
+    "dense": Layer((9, 8), (3, 3), 32, 24, batch=2),
+    "stem": Layer((12, 11), (5, 5), 3, 17, strides=(2, 2)),
+    "depthwise": Layer((9, 11), (3, 3), groups=5, depthwise=True),
+    "signal": Layer((101,), (34,), channels_first=True),
+}
+
+
+@pytest.fixture
+def session():
+    return tc.Session("cuda")
+
+
+@pytest.fixture
+def device():
+    return gpu.current()
+
+
+@pytest.fixture
+def to_device(session, device):
+    return lambda array: device.publish(session._open().engine.import_array(array))
+
+
+@pytest.fixture
+def to_host(device):
+    return lambda array: device.read(device.adopt(array, array.dtype, "a result"))
+
+
+def calls_of(monkeypatch, device, method):
+    calls, original = [], getattr(device, method)
+    monkeypatch.setattr(device, method, lambda *given: calls.append(given) or original(*given))
+    return calls
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_float32_has_float32s_accuracy_and_the_same_bits_again(session, family):
+    operands = (layer := FAMILIES[family]).normal_operands()
+    for primitive in oracle.PRIMITIVES:
+        result, again = (compute(session, layer, primitive, operands) for _ in range(2))
+        exact = oracle.exact(layer, primitive, operands)
+        assert np.linalg.norm(result - exact) < 1e-6 * np.linalg.norm(exact)
+        np.testing.assert_array_equal(result, again)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("hazard", HAZARDS)
+def test_a_hazard_reaches_only_the_windows_that_hold_it(session, family, hazard):
+    layer = FAMILIES[family]
+    Checker(session).check(layer, with_hazards(layer, hazard), [FORWARD, INPUT_GRADIENT])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_the_last_cell_reaches_only_the_weights_that_meet_it(session, family, value):
+    operands = (layer := FAMILIES[family]).normal_operands()
+    operands.x.flat[-1] = value
+    Checker(session).check(layer, operands, [FILTER_GRADIENT])
+
+
+def test_the_split_keeps_the_largest_values_and_every_nan(session):
+    x = np.zeros((16, 16), "float32")
+    x[0, 0], x[1, 0] = np.finfo("float32").min, np.array(0x7F800001, "uint32").view("float32")
+    w = np.zeros((16, 16), "float32")
+    w[0, 0] = 0.5
+    fed = tc.placeholder("float32", x.shape)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(session.run(fed @ w, {fed: x}), x @ w, 1e-6)
+
+
+def test_a_long_dense_sum_does_not_drift(session):
+    x = tc.placeholder("float32", [1, 20_000])
+    total = session.run(x @ np.ones((20_000, 1), "float32"), {x: np.full(x.shape, 0.1)})
+    np.testing.assert_allclose(total, 2000, 2e-6)
+
+
+@given(layer=layers(), constant_filter=st.booleans())
+def test_64_bit_offsets(monkeypatch, layer, constant_filter):
+    monkeypatch.setattr(source, "WIDE_FROM", 0)
+    Checker(tc.Session("cuda")).check(layer, constant_filter=constant_filter)
+
+
+@given(SEEDS, DEPTHS)
+def test_random_networks_and_their_gradients(session, seed, depth):
+    check(session, rewrites.OPTIONAL, seed, depth)
+
+
+def test_training_is_one_graph_and_its_variables_stay_on_the_device(monkeypatch, session, device):
+    built = Classifier.build()
+    ours, reference = (
+        built.graph(train.SGD(0.1, 0.9), session=each) for each in (session, tc.Session("numpy"))
+    )
+    assert_same(ours.step(batch()), reference.step(batch()), 1e-4)
+    captures, reads = (calls_of(monkeypatch, device, method) for method in ("capture", "read"))
+    for seed in range(1, 3):
+        assert_same(ours.step(batch(seed)), reference.step(batch(seed)), 1e-4)
+    assert not captures
+    assert {each.shape for (each,) in reads} <= {(), (8,), (8, 3)}  # loss, labels and logits
+    for graph in (ours, reference):
+        graph.learning_rate = 0.5
+        graph.set_weights({"head/bias": [1, 2, 3]})
+        graph.step(batch())
+    assert_same(ours.predict(batch()), reference.predict(batch()), 1e-3)
+    assert_same(ours.weights(), reference.weights(), 1e-3)
+
+
+@pytest.mark.parametrize("function", [lambda x: x, tc.relu, lambda x: tc.relu(x)[::-1]])
+def test_results_stay_where_the_feeds_were(
+    monkeypatch, session, device, to_device, to_host, function
+):
+    x, values = tc.placeholder("float32", [None]), [normal(5, seed=seed) for seed in range(2)]
+    compiled, feeds = session.compile(function(x), [x]), list(map(to_device, values))
+    reads = calls_of(monkeypatch, device, "read")
+    results = list(map(compiled, feeds))
+    assert not reads
+    for result, value, feed in zip(results, values, feeds, strict=True):
+        np.testing.assert_array_equal(to_host(result), compiled(value), strict=True)
+        assert len({device.adopt(each, x.dtype, "").address for each in (result, feed)}) == 2
+
+
+def test_a_bad_index_is_refused_and_changes_no_variable(session):
+    indices, total = tc.placeholder("int64", [2]), tc.variable(np.zeros(2))
+    step = session.compile(tc.assign_add(total, tc.gather(np.arange(3.0), indices * 2)), [indices])
+    step([0, 1])
+    with pytest.raises(tc.ShapeError, match="index 4000"):
+        step([1, 2000])
+    np.testing.assert_array_equal(step([1, 1]), [2, 4])
+
+
+def test_exhausted_memory_loses_no_variable(session):
+    sizes, total = tc.placeholder("int64", [1]), tc.variable(0.0)
+    x = tc.placeholder("float64", [1])
+    step = session.compile([tc.assign_add(total, 1), tc.broadcast_to(x, sizes)], [x, sizes])
+    step([1], [2])
+    with pytest.raises(tc.OutOfMemoryError):
+        step([1], [2**37])
+    assert step([1], [2])[0] == 2
+
+
+def test_only_the_latest_programs_keep_their_memory(monkeypatch, session, device):
+    x = tc.placeholder("float32", [None])
+    compiled = session.compile(tc.relu(x)[::-1], [x])
+    for length in range(2, 14):
+        compiled(np.ones(length))
+    captures = calls_of(monkeypatch, device, "capture")
+    assert (compiled(np.ones(13)).sum(), len(captures)) == (13, 0)
+    assert (compiled(np.ones(2)).sum(), len(captures)) == (2, 1)
+
+
+def test_a_dtype_that_it_lacks_is_refused_by_name(session):
+    x = tc.placeholder("float32", [1])
+    with pytest.raises(tc.DTypeError, match="lacks complex64"):
+        session.run(tc.cast(x, "complex64"), {x: [1]})

@@ -1,0 +1,135 @@
+"""The GPU engine: from an op, by way of the planner, to a kernel."""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Protocol
+
+import attrs
+import numpy as np
+
+from tfconv.engines.cuda import planner, recording
+from tfconv.engines.cuda.device import Buffer, Device, DeviceSnapshot, byte_block
+from tfconv.engines.cuda.source import POINTER_ALIGNMENT
+from tfconv.engines.cuda.work import Check, Work
+from tfconv.engines.protocol import Kernel, Preparation
+from tfconv.graph.op import Op
+from tfconv.graph.snapshot import Snapshot
+from tfconv.graph.spec import Spec
+from tfconv.ops.geometry import Convolution
+from tfconv.ops.tables import Table
+
+_RESIDENT_PROGRAMS = 8
+
+
+class Resident(Protocol):
+    def evict(self) -> None:
+        """Gives up its memory on the device."""
+
+
+@attrs.frozen
+class _Checking:
+    device: Device
+    check: Check
+
+    def __call__(self, operand: Buffer, /) -> Buffer:
+        recording.check(self.device, self.check, operand)
+        return operand
+
+
+@attrs.frozen
+class _Packing:
+    device: Device
+    launches: Hashable
+    work: Work = attrs.field(eq=False)
+
+    def __call__(self, operand: Buffer, /) -> Buffer:
+        return _run(self.device, self.work, operand)[0]
+
+
+class CudaEngine:
+    cache_bytes = math.inf
+    updates_in_place = False
+
+    def __init__(self, device: Device, algorithm: str = "auto") -> None:
+        self.device, self._is_exact = device, algorithm == "direct"
+        self._residents: list[weakref.ref[Resident]] = []
+
+    def import_array(self, array: np.ndarray | Buffer) -> Buffer:
+        if isinstance(array, Buffer) and array.address % POINTER_ALIGNMENT == 0:
+            return array
+        buffer = self.device.allocate(Spec(array.dtype, array.shape))
+        self.device.write(buffer, array)
+        self.device.wait()
+        return buffer
+
+    def import_snapshot(self, snapshot: Snapshot) -> Buffer:
+        if isinstance(snapshot, DeviceSnapshot) and snapshot.device is self.device:
+            return snapshot.buffer
+        buffer: Buffer | None = snapshot.prepared.get(self.device)
+        return buffer or snapshot.prepared.put(self.device, self.import_array(snapshot.array))
+
+    def export_array(self, buffer: Buffer) -> np.ndarray:
+        return self.device.read(buffer)
+
+    def reshape(self, buffer: Buffer, shape: tuple[int, ...]) -> Buffer:
+        return buffer.at(0, Spec(buffer.dtype, shape))
+
+    def borrow_arena(self, size: int) -> Buffer:
+        return self.device.allocate(byte_block(size))
+
+    def place(self, arena: Buffer, offset: int, spec: Spec) -> Buffer:
+        return arena.at(offset, spec)
+
+    def return_arena(self, arena: Buffer) -> None:
+        """The device has a pool of its own."""
+
+    def admit(self, resident: Resident) -> None:
+        """Each recorded program has an arena, so only the latest few are kept."""
+        self._residents = [each for each in self._residents if each() not in (None, resident)]
+        self.evict(kept=_RESIDENT_PROGRAMS - 1)
+        self._residents.append(weakref.ref(resident))
+
+    def evict(self, kept: int = 0) -> None:
+        residents = self._residents
+        for reference in residents[: -kept or None]:
+            if resident := reference():
+                resident.evict()
+        self._residents = residents[-kept:] if kept else []
+
+    def convolution(self, convolution: Convolution) -> Kernel:
+        return self._kernel(planner.convolution(convolution, is_exact=self._is_exact))
+
+    def operation(self, op: Op, operands: Sequence[Spec]) -> Kernel:
+        if isinstance(op, Table) or not operands:
+            return self._from_sizes(op, operands)
+        return self._kernel(planner.operation(op, operands, is_exact=self._is_exact))
+
+    def _from_sizes(self, op: Op, operands: Sequence[Spec]) -> Kernel:
+        """It reads no data: a table, a shape or the first weights of a layer."""
+        sizes = [np.array(spec.values, spec.dtype) for spec in operands]
+
+        def run(*_: Buffer) -> tuple[Buffer, ...]:
+            return tuple(map(self.import_array, op.evaluate(*sizes)))
+
+        return Kernel(run, "known from the sizes")
+
+    def _kernel(self, work: Work) -> Kernel:
+        device = self.device
+        preparations: dict[int, Preparation] = {
+            number: _Checking(device, each)
+            if isinstance(each, Check)
+            else _Packing(device, tuple(each.planned), each)
+            for number, each in work.preparations.items()
+        }
+        write = functools.partial(recording.submit, device, work)
+        return Kernel(functools.partial(_run, device, work), work.name, preparations, write)
+
+
+def _run(device: Device, work: Work, *operands: Buffer) -> tuple[Buffer, ...]:
+    results = tuple(device.allocate(array.spec) for array in work.results)
+    recording.submit(device, work, *operands, *results)
+    return results

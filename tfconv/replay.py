@@ -1,0 +1,168 @@
+"""Running a binding on a GPU: its launches are recorded once, and then replayed as one graph.
+
+A graph holds addresses, so each run copies its feeds and assigned variables to fixed places, and
+its results out of them. Those are the caller's, and the variables' old values outlive a failed run.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from tfconv.engines.cuda import CudaEngine, recording
+from tfconv.engines.cuda.device import Buffer, DeviceSnapshot, offsets_in_block
+from tfconv.engines.cuda.source import check_dtype
+from tfconv.executable import Executable
+from tfconv.graph.errors import OutOfMemoryError
+from tfconv.graph.snapshot import Snapshot
+from tfconv.interpreter import Interpreter, Loaded, Runner
+
+T = TypeVar("T")
+
+
+class _Graph(NamedTuple):
+    loaded: Loaded
+    feeds: list[Buffer]  # and then the step, if it is read
+    # The assigned variables lie side by side, so that one copy moves them all.
+    before: Buffer
+    after: Buffer
+    fetches: list[Buffer | None]
+    recording: recording.Recording
+    launch: Callable[[], object]
+
+
+class Replayer(Interpreter):
+    """Threads take turns at it."""
+
+    _engine: CudaEngine
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._specs = [self.binding.specs[slot] for slot in self._assigned_slots]
+        self._offsets, self._block = offsets_in_block(self._specs)
+        self._lock = threading.RLock()
+        self._graph: _Graph | None = None
+        # The versions that the last run made, which `after` still holds.
+        self._made: list[int] = []
+
+    def runner(self) -> Runner:
+        program, steps = self.binding.program, self.binding.steps
+        is_lone = len(steps) <= 1 and not (program.updates or program.step)
+        return self._run_alone if is_lone else self._replay
+
+    def evict(self) -> None:
+        self._graph = None
+
+    def unload(self) -> None:
+        super().unload()
+        self.evict()
+
+    def _run_alone(self, feeds: Sequence[Any]) -> Any:
+        """For one step, the copies around a graph would cost more than its launches."""
+        slots, _ = self._with_room(lambda: self._execute(feeds, self.calls, 0))
+        results = [
+            each and self._deliver(slots[each.slot], feeds, is_own=not each.shared)
+            for each in self.binding.outputs
+        ]
+        self._engine.device.wait()
+        return results[0] if len(results) == 1 else results
+
+    def _deliver(self, result: Buffer, feeds: Sequence[Any], *, is_own: bool = False) -> Any:
+        """It stays on the device if any feed was there."""
+        if any(isinstance(feed, Buffer) for feed in feeds):
+            return self._engine.device.publish(result if is_own else self._copy(result))
+        return self._engine.device.read(result)
+
+    def _replay(self, feeds: Sequence[Any]) -> Any:
+        updating = self._state.update_lock if self._assigned else contextlib.nullcontext()
+        with updating, self._lock:
+            step = [np.array(self._draw_step(), np.int64) for _ in self.binding.program.step]
+            results, values = self._with_room(lambda: self._launch([*feeds, *step]))
+            self._state.commit(zip(self._assigned, values, strict=True))
+            self._made = [value.version for value in values]
+        return results[0] if len(results) == 1 else results
+
+    def _with_room(self, attempt: Callable[[], T]) -> T:
+        with contextlib.suppress(OutOfMemoryError):
+            return attempt()
+        self._engine.evict()
+        return attempt()
+
+    def _launch(self, feeds: Sequence[Any]) -> tuple[list[Any], list[Snapshot]]:
+        """The fetches, and the variables' next values."""
+        device, values = self._engine.device, self._state.read(self._variables)
+        loaded, graph = self._load(values), self._graph
+        made, self._made = self._made, []
+        if graph is None or graph.loaded is not loaded:
+            self._graph = graph = None
+            self._engine.admit(self)
+            self._graph, made = (graph := self._record(loaded)), []
+        for target, feed in zip(graph.feeds, feeds, strict=True):
+            device.write(target, feed)
+        assigned = values[len(self._unassigned_slots) :]
+        if made and made == [value.version for value in assigned]:
+            device.write(graph.before, graph.after)
+        else:
+            for target, value in zip(self._parts(graph.before), assigned, strict=True):
+                is_there = isinstance(value, DeviceSnapshot) and value.device is device
+                device.write(
+                    target, self._engine.import_snapshot(value) if is_there else value.array
+                )
+        graph.launch()
+
+        for check, operand in graph.recording.checks:
+            check(device.read(operand))
+        results = [each and self._deliver(each, feeds) for each in graph.fetches]
+        following = self._parts(self._copy(graph.after)) if assigned else []
+        device.wait()
+        return results, [DeviceSnapshot(device, buffer) for buffer in following]
+
+    def _record(self, loaded: Loaded) -> _Graph:
+        device, binding, slots = self._engine.device, self.binding, loaded.slots.copy()
+        fed = [*binding.program.feeds, *binding.program.step]
+        feeds = [device.allocate(binding.specs[slot]) for slot in fed]
+        before, after = device.allocate(self._block), device.allocate(self._block)
+        for slot, buffer in zip(
+            [*fed, *self._assigned_slots], feeds + self._parts(before), strict=True
+        ):
+            slots[slot] = buffer
+        with recording.recorded() as listed:
+            self._call_all(slots, self.calls)
+            outputs: list[Any] = [output and slots[output.slot] for output in binding.outputs]
+            for value, target in zip(outputs, self._parts(after), strict=False):
+                recording.copy(device, value, target)
+        launch = device.capture(listed.launches) if listed.launches else lambda: None
+        return _Graph(loaded, feeds, before, after, outputs[len(self._specs) :], listed, launch)
+
+    def _parts(self, block: Buffer) -> list[Buffer]:
+        return list(map(block.at, self._offsets, self._specs))
+
+    def _copy(self, source: Buffer) -> Buffer:
+        target = self._engine.device.allocate(source.spec)
+        self._engine.device.write(target, source)
+        return target
+
+
+class DeviceExecutable(Executable):
+    """It also takes feeds that are on the GPU already."""
+
+    def interpreter(self, arrays: Sequence[np.ndarray]) -> Interpreter:
+        return Replayer(self._binding(arrays), self.lowered, self._runtime)
+
+    def function(self) -> Callable[..., Any]:
+        return lambda *arrays: self.run(arrays)
+
+    def _conformed(self, slot: int, value: Any) -> Any:
+        (spec, what), engine = self._feeds[slot], self._runtime.engine
+        assert isinstance(engine, CudaEngine)
+        check_dtype(spec.dtype, what)
+        if (buffer := engine.device.adopt(value, spec.dtype, what)) is None:
+            return super()._conformed(slot, value)
+        return engine.device.read(buffer) if slot in self._size_feeds else buffer
+
+    def _signature(self, arrays: Sequence[np.ndarray]) -> tuple[object, ...]:
+        return tuple(array.shape for array in arrays)

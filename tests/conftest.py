@@ -52,7 +52,9 @@ def pytest_collection_modifyitems(config, items):
             return not item.get_closest_marker("cuda")
         unfit = ["peer", "host", *["large"] * (kind == "emulated")]
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        is_shared = parameters.get("session_options") in ("direct", "auto")
+        # The interpreter is slow, so it tries "direct" only in the tests that are about that.
+        takes_direct = kind == "real" or "direct" in item.originalname
+        is_shared = parameters.get("session_options") in ("auto", *["direct"] * takes_direct)
         is_wanted = is_shared or item.get_closest_marker("cuda")
         return is_wanted and not any(map(item.get_closest_marker, unfit))
 

@@ -96,9 +96,6 @@ class Interpreter:
     def weights(self) -> Weights:
         return self._load(self._state.read(self._variables)).weights
 
-    def unload(self) -> None:
-        self._loaded = None
-
     def compute(
         self, feeds: Sequence[np.ndarray], calls: Sequence[Call], step: int
     ) -> list[np.ndarray | None]:
@@ -198,7 +195,7 @@ class Interpreter:
 
 def _unload(reference: weakref.ref[Interpreter], _: object) -> None:
     if (interpreter := reference()) is not None:
-        interpreter.unload()
+        interpreter._loaded = None
 
 
 def _call(step: Step, released: Sequence[int], offsets: Mapping[int, int]) -> Call:

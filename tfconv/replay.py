@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 class _Graph(NamedTuple):
     loaded: Loaded
+    places: dict[int, Buffer]  # for the weights that have changed before
     feeds: list[Buffer]  # and then the step, if it is read
     # The assigned variables lie side by side, so that one copy moves them all.
     before: Buffer
@@ -48,6 +49,10 @@ class Replayer(Interpreter):
         self._graph: _Graph | None = None
         # The versions that the last run made, which `after` still holds.
         self._made: list[int] = []
+        self._read = {slot for step in self.binding.steps for slot in step.inputs}
+        self._read.update(output.slot for output in self.binding.outputs if output)
+        # Weights that change once, as a learning rate or a model in training, tend to do so again.
+        self._changing: set[int] = set()
 
     def runner(self) -> Runner:
         program, steps = self.binding.program, self.binding.steps
@@ -56,10 +61,6 @@ class Replayer(Interpreter):
 
     def evict(self) -> None:
         self._graph = None
-
-    def unload(self) -> None:
-        super().unload()
-        self.evict()
 
     def _run_alone(self, feeds: Sequence[Any]) -> Any:
         """For one step, the copies around a graph would cost more than its launches."""
@@ -95,12 +96,12 @@ class Replayer(Interpreter):
     def _launch(self, feeds: Sequence[Any]) -> tuple[list[Any], list[Snapshot]]:
         """The fetches, and the variables' next values."""
         device, values = self._engine.device, self._state.read(self._variables)
-        loaded, graph = self._load(values), self._graph
         made, self._made = self._made, []
-        if graph is None or graph.loaded is not loaded:
-            self._graph = graph = None
-            self._engine.admit(self)
-            self._graph, made = (graph := self._record(loaded)), []
+        self._engine.admit(self)
+        loaded = self._load(values)
+        if (graph := self._refreshed(loaded)) is None:
+            graph, made = self._record(loaded), []
+        self._graph = graph
         for target, feed in zip(graph.feeds, feeds, strict=True):
             device.write(target, feed)
         assigned = values[len(self._unassigned_slots) :]
@@ -121,6 +122,20 @@ class Replayer(Interpreter):
         device.wait()
         return results, [DeviceSnapshot(device, buffer) for buffer in following]
 
+    def _refreshed(self, loaded: Loaded) -> _Graph | None:
+        """The graph with these weights, unless it has the address of one that is gone."""
+        graph, self._graph = self._graph, None
+        if graph is None or graph.loaded is loaded:
+            return graph
+        old, new = graph.loaded.weights.buffers, loaded.weights.buffers
+        changed = [slot for slot in new.keys() & self._read if new[slot] is not old[slot]]
+        if not self._changing.issuperset(changed):
+            self._changing.update(changed)
+            return None
+        for slot in changed:
+            self._engine.device.write(graph.places[slot], new[slot])
+        return graph._replace(loaded=loaded)
+
     def _record(self, loaded: Loaded) -> _Graph:
         device, binding, slots = self._engine.device, self.binding, loaded.slots.copy()
         fed = [*binding.program.feeds, *binding.program.step]
@@ -130,13 +145,18 @@ class Replayer(Interpreter):
             [*fed, *self._assigned_slots], feeds + self._parts(before), strict=True
         ):
             slots[slot] = buffer
+        places = {slot: self._copy(slots[slot]) for slot in self._changing}
+        for slot, buffer in places.items():
+            slots[slot] = buffer
         with recording.recorded() as listed:
             self._call_all(slots, self.calls)
             outputs: list[Any] = [output and slots[output.slot] for output in binding.outputs]
             for value, target in zip(outputs, self._parts(after), strict=False):
                 recording.copy(device, value, target)
         launch = device.capture(listed.launches) if listed.launches else lambda: None
-        return _Graph(loaded, feeds, before, after, outputs[len(self._specs) :], listed, launch)
+        return _Graph(
+            loaded, places, feeds, before, after, outputs[len(self._specs) :], listed, launch
+        )
 
     def _parts(self, block: Buffer) -> list[Buffer]:
         return list(map(block.at, self._offsets, self._specs))

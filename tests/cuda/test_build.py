@@ -1,5 +1,7 @@
 """Every family of kernels compiles for real GPUs, at real sizes. That needs no GPU."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
@@ -46,8 +48,15 @@ def planned_codes(monkeypatch):
         return kernel_of(engine, work)
 
     monkeypatch.setattr(CudaEngine, "_kernel", noting)
-    session = tc.Session("cuda")
-    for fetches, feeds in graphs():
+    everything, auto, direct = (
+        list(graphs()),
+        tc.Session("cuda"),
+        tc.Session("cuda", None, "direct"),
+    )
+    for session, (fetches, feeds) in [
+        *product([auto], everything),
+        *product([direct], everything[:2]),
+    ]:
         executable = session._executable(tc.nesting.flatten(fetches), feeds)
         executable.interpreter([np.broadcast_to(np.zeros((), t.dtype), t.shape) for t in feeds])
     return list(codes)

@@ -24,7 +24,7 @@ from tfconv.session import session_or_default
 from tfconv.train import checkpoints, fitting
 from tfconv.train.background import Background, Callback
 from tfconv.train.naming import Variables, listed_variables
-from tfconv.train.optimizers import Optimizer, is_trainable
+from tfconv.train.optimizers import Optimizer
 from tfconv.train.wiring import LOSS, Wiring
 
 # Arrays by name, or by the tensor of that name.
@@ -96,11 +96,10 @@ class TrainingGraph:
         self._session = tc.Session() if session is None else session_or_default(session)
         self._inputs = feeds
         self._start(Wiring.edited(feeds, results, bound, {*stops.values(), *fixed}), optimizer)
-        parts = {*self._wiring.copies, *self._wiring.variables.values()}
-        if strangers := [
-            t for t in (*stops.values(), *filter(is_trainable, fixed)) if t not in parts
-        ]:
+        if strangers := [t for t in stops.values() if t not in self._wiring.copies]:
             raise tc.ArgumentError(f"TrainingGraph: {strangers[0]!r} is not a part of the graph")
+        if fixed and set(fixed).isdisjoint(self._wiring.variables.values()):
+            raise tc.ArgumentError("TrainingGraph: nothing in frozen is a part of the graph")
 
     def _start(self, wiring: Wiring, optimizer: Optimizer | None) -> None:
         self._wiring, self._background = wiring, Background()

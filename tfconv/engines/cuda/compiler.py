@@ -31,6 +31,7 @@ def compiled(code: Code, capability: int) -> Any:
     }
     signature = dict(zip(function.arg_names, code.signature, strict=True))
     try:
+        # Subnormals count, and a * a - a * a is 0, as on the CPU.
         return triton.compile(
             triton.compiler.ASTSource(function, signature, {}, aligned),
             target=triton.backends.compiler.GPUTarget("cuda", capability, 32),
@@ -38,6 +39,7 @@ def compiled(code: Code, capability: int) -> Any:
                 "num_warps": code.warps,
                 "num_stages": code.stages,
                 "enable_reflect_ftz": False,
+                "enable_fp_fusion": False,
             },
         )
     finally:

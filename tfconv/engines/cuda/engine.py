@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import Protocol
@@ -56,7 +57,8 @@ class CudaEngine:
 
     def __init__(self, device: Device, algorithm: str = "auto") -> None:
         self.device, self._is_exact = device, algorithm == "direct"
-        self._residents: list[weakref.ref[Resident]] = []
+        self._residents: weakref.WeakKeyDictionary[Resident, None] = weakref.WeakKeyDictionary()
+        self._lock = threading.RLock()
 
     def import_array(self, array: np.ndarray | Buffer) -> Buffer:
         if isinstance(array, Buffer) and array.address % POINTER_ALIGNMENT == 0:
@@ -88,17 +90,17 @@ class CudaEngine:
         """The device has a pool of its own."""
 
     def admit(self, resident: Resident) -> None:
-        """Each recorded program has an arena, so only the latest few are kept."""
-        self._residents = [each for each in self._residents if each() not in (None, resident)]
-        self.evict(kept=_RESIDENT_PROGRAMS - 1)
-        self._residents.append(weakref.ref(resident))
+        """Each recorded program has an arena, so only the last few to run are kept."""
+        with self._lock:
+            self._residents.pop(resident, None)
+            self._residents[resident] = None
+            self.evict(kept=_RESIDENT_PROGRAMS)
 
     def evict(self, kept: int = 0) -> None:
-        residents = self._residents
-        for reference in residents[: -kept or None]:
-            if resident := reference():
+        with self._lock:
+            for resident in list(self._residents)[: -kept or None]:
+                del self._residents[resident]
                 resident.evict()
-        self._residents = residents[-kept:] if kept else []
 
     def convolution(self, convolution: Convolution) -> Kernel:
         return self._kernel(planner.convolution(convolution, is_exact=self._is_exact))

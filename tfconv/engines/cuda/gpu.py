@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,12 @@ from tfconv.engines.cuda.compiler import compiled
 from tfconv.engines.cuda.device import Buffer, Device, Launch
 from tfconv.engines.cuda.source import Code
 from tfconv.engines.forking import no_fork
-from tfconv.graph.cache import BoundedCache
 from tfconv.graph.errors import ArgumentTypeError, DeviceError, DTypeError, OutOfMemoryError
 from tfconv.graph.extras import import_extra
-from tfconv.graph.memory import format_bytes
 from tfconv.graph.spec import Spec, known
 
 _LEAST_CAPABILITY = 80
-_LOADED_KERNELS = 4096
+_OUT_OF_MEMORY = 2  # its status in both of CUDA's interfaces
 _DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
 # Triton adds two pointers to every kernel, for scratch that none of ours uses.
 _NO_SCRATCH = (np.uint64(0),) * 2
@@ -31,13 +30,12 @@ def current() -> Device:
     cupy = import_extra("cupy", "cuda")
     import_extra("triton", "cuda")
     try:
-        device = _numbered(cupy.cuda.runtime.getDevice())
+        return _numbered(cupy.cuda.runtime.getDevice())
     except cupy.cuda.runtime.CUDARuntimeError as error:
         raise DeviceError(
             f"Session: engine 'cuda' found no usable GPU ({error}); check nvidia-smi and "
             "CUDA_VISIBLE_DEVICES, or use engine='cpu'"
         ) from None
-    return device
 
 
 @functools.cache
@@ -55,17 +53,11 @@ class Gpu:
                 f"Session: GPU {number} has compute capability {self._capability / 10}, but engine "
                 f"'cuda' needs {_LEAST_CAPABILITY / 10} or more; use engine='cpu'"
             )
-        self._kernels: BoundedCache[Code, tuple[Any, int]] = BoundedCache(_LOADED_KERNELS)
+        self._kernels: dict[Code, tuple[Any, int]] = {}  # CuPy never unloads one
 
     def allocate(self, spec: Spec) -> Buffer:
-        try:
-            with self._selected():
-                memory = self._cupy.cuda.alloc(max(spec.nbytes, 1))
-        except self._cupy.cuda.memory.OutOfMemoryError:
-            raise OutOfMemoryError(
-                f"GPU {self._number} has no room for {format_bytes(spec.nbytes)} more; use a "
-                "smaller batch, or free other arrays"
-            ) from None
+        with self._selected():
+            memory = self._cupy.cuda.alloc(max(spec.nbytes, 1))
         return Buffer(memory, memory.ptr, spec.dtype, known(spec.shape))
 
     def write(self, target: Buffer, source: Buffer | np.ndarray) -> None:
@@ -92,7 +84,7 @@ class Gpu:
                         self._start(kernel, launch)
                 finally:
                     graph = stream.end_capture()
-        return functools.partial(self._replay, graph, kernels)
+        return functools.partial(self._replay, graph)
 
     def wait(self) -> None:
         with self._selected():
@@ -124,13 +116,23 @@ class Gpu:
             buffer.shape, buffer.dtype, memory + (buffer.address - memory.ptr)
         )
 
-    def _selected(self) -> Any:
+    @contextlib.contextmanager
+    def _selected(self) -> Iterator[None]:
         if os.getpid() != self._process:
             raise DeviceError(
                 "CUDA cannot be used in a child that was forked after its parent used it; start "
                 "the process with multiprocessing's 'spawn' method"
             )
-        return self._cupy.cuda.Device(self._number)
+        cuda = self._cupy.cuda
+        try:
+            with cuda.Device(self._number):
+                yield
+        except (MemoryError, cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError) as error:
+            if getattr(error, "status", _OUT_OF_MEMORY) != _OUT_OF_MEMORY:
+                raise
+            raise OutOfMemoryError(
+                f"GPU {self._number} is full ({error}); use a smaller batch, or free other arrays"
+            ) from None
 
     def _copy(self, target: int, source: int, count: int) -> None:
         cuda = self._cupy.cuda
@@ -148,7 +150,7 @@ class Gpu:
         module = self._cupy.RawModule(path=binary.metadata_group[f"{code.name}.cubin"])
         kernel = module.get_function(binary.metadata.name)
         kernel.max_dynamic_shared_size_bytes = binary.metadata.shared
-        return self._kernels.put(code, (kernel, binary.metadata.shared))
+        return self._kernels.setdefault(code, (kernel, binary.metadata.shared))
 
     def _start(self, loaded: tuple[Any, int], launch: Launch) -> None:
         kernel, shared = loaded
@@ -159,7 +161,6 @@ class Gpu:
         threads = 32 * launch.code.warps
         kernel((launch.programs,), (threads,), (*arguments, *_NO_SCRATCH), shared_mem=shared)
 
-    def _replay(self, graph: Any, kernels: object) -> None:
-        """A graph does not keep its `kernels` loaded, so its caller does."""
+    def _replay(self, graph: Any) -> None:
         with self._selected():
             graph.launch()

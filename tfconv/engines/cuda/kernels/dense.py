@@ -16,6 +16,7 @@ from tfconv.engines.views import Move, View
 from tfconv.graph.spec import Spec
 
 _ROW_ALIGNMENT = 16  # cells
+_LEAST_PART = 512  # positions, roughly, for one program of a filter gradient
 
 
 def correlate(work: Work, phases: Sequence[Phase], output: Output, is_exact: bool) -> None:
@@ -49,8 +50,9 @@ def _correlate(
 ) -> None:
     c, x = phase.correlation, work.operands[0]
     rows, taps = math.prod(c.positions), [axis.taps for axis in c.axes]
-    depth = c.inputs if c.inputs % 32 == 0 else c.terms
-    tile = Tile.choose(rows, c.outputs, depth, c.dtype, is_exact, c.groups)
+    tile = Tile.choose(rows, c.outputs, c.terms, c.dtype, is_exact, c.groups)
+    if c.inputs % tile.depth and c.inputs % 32 == 0:
+        tile = tile._replace(depth=32)
     grid = blocks(rows, tile.rows), c.groups, blocks(c.outputs, tile.columns)
     with work.kernel("implicit_product", math.prod(grid), **tile.options) as k:
         row_block, group, column_block = k.program(*grid)
@@ -81,7 +83,8 @@ def filter_gradient(work: Work, phase: Phase, is_exact: bool) -> None:
     """Terms by positions, times positions by outputs."""
     c, (x, dy), size = phase.correlation, work.operands, work.results[0].cells
     count = math.prod(c.positions)
-    tile = Tile.choose(c.terms, c.outputs, count, c.dtype, is_exact, blocks(count, 512) * c.groups)
+    copies = blocks(count, _LEAST_PART) * c.groups
+    tile = Tile.choose(c.terms, c.outputs, min(count, _LEAST_PART), c.dtype, is_exact, copies)
     grid = c.groups, blocks(c.terms, tile.rows), blocks(c.outputs, tile.columns)
     parts, steps = share_out(blocks(count, tile.depth), math.prod(grid), least=8)
     with (

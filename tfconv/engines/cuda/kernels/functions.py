@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tfconv.engines.cuda.source import BOOL, HALF, INT32, SINGLE, Value
+from tfconv.engines.cuda.source import BOOL, HALF, INT32, INT64, SINGLE, Value
 from tfconv.ops.expression import Expression, Term
 
 Function = Callable[..., Value]
@@ -23,7 +23,9 @@ def evaluate(expression: Expression, inputs: Sequence[Value]) -> list[Value]:
     for function, numbers, dtype in expression.terms:
         given, arguments = expression.dtype_of(numbers[-1]), [values[n] for n in numbers]
         if function == "cast":
-            result = arguments[0]
+            # NumPy wraps what a narrow integer cannot hold, where the device would saturate.
+            wraps = given.kind == "f" and dtype.kind in "iu" and dtype.itemsize < 8
+            result = arguments[0].to(INT64) if wraps else arguments[0]
         elif function == "where":
             result = arguments[0].select(*arguments[1:])
         elif given.kind == "f":
@@ -130,7 +132,7 @@ def _of_integers(function: str, dtype: np.dtype, *arguments: Value) -> Value:
     a, b = arguments[0], arguments[-1]
     match function:
         case "invert":
-            return a.equals(0) if dtype == BOOL else ~a
+            return a.equals(0) if dtype == BOOL else 0 - a - 1
         case "sign" if dtype.kind == "u":
             return a.differs(0)
         case "mod" | "floor_divide":

@@ -67,6 +67,13 @@ class _Strips(NamedTuple):
         return lambda position, tap: cell(position * last.stride + tap * last.dilation)
 
 
+def _inner_product(k: Source, firsts: Sequence[Value], seconds: Sequence[Value]) -> Value:
+    total = firsts[0] * seconds[0]
+    for first, second in zip(firsts[1:], seconds[1:], strict=True):
+        total = k.call("tl.fma", first, second, total)
+    return total
+
+
 def correlate(work: Work, phase: Phase, output: Output) -> None:
     c, (x, w), strips = phase.correlation, work.operands[:2], _Strips.of(phase.correlation)
     channels, steps = c.groups * c.outputs, math.prod(strips.taps) * c.inputs
@@ -89,8 +96,8 @@ def correlate(work: Work, phase: Phase, output: Output) -> None:
                 k.load(w, offset + j * last.w_step, live).to(c.compute) for j in range(strips.piece)
             ]
             for n, total in enumerate(totals):
-                products = [cell(n, j) * weight for j, weight in enumerate(weights)]
-                total.set(total + sum(products[1:], products[0]).to(dtype))
+                cells = [cell(n, j) for j in range(strips.piece)]
+                total.set(total + _inner_product(k, cells, weights).to(dtype))
         offset = (
             dot(first, [a.y_step for a in c.axes]) + channel * c.y_channel_step + phase.y_offset
         )
@@ -127,10 +134,10 @@ def filter_gradient(work: Work, phase: Phase) -> None:
                 for n, exists in enumerate(exist)
             ]
             for j, total in enumerate(totals):
-                products = [cell(n, j) * slope for n, slope in enumerate(slopes)]
+                cells = [cell(n, j) for n in range(strips.run)]
                 for n in range(last.positions % strips.run or strips.run, strips.run):
-                    products[n] = exist[n].select(products[n], 0)  # or a NaN in x would count
-                total.set(total + sum(products[1:], products[0]).to(dtype))
+                    cells[n] = exist[n].select(cells[n], 0)  # or a NaN in x would count
+                total.set(total + _inner_product(k, cells, slopes).to(dtype))
         offset = channel // c.outputs * c.w_group_step + channel % c.outputs * c.w_output_step
         offset += dot([*tap, input], [*(a.w_step for a in c.axes), c.w_input_step])
         offset += part * work.results[0].cells + phase.w_offset

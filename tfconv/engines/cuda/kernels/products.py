@@ -12,8 +12,10 @@ from tfconv.engines.cuda.source import DOUBLE, HALF, INT32, SINGLE, Source, Valu
 
 _SMALLEST = 16  # of any side, for `tl.dot`
 _MULTIPROCESSORS = 128
-# Past this many steps, a float32 total would gather too much rounding.
-_LONGEST_RUN = {HALF: 128, SINGLE: 256, DOUBLE: 2**62}
+# The most of a tile's side, of its depth, and of the steps whose rounding a float32 total can bear.
+_LIMITS = {HALF: (128, 64, 128), SINGLE: (128, 32, 256), DOUBLE: (64, 16, 2**62)}
+_SHORT_HALF = 64, 32, 1
+_LOW_SCALE = 64.0  # keeps the low half of a small number from being subnormal
 _TF32_BITS, _TF32_HALF_STEP = -1 << 13, 1 << 12
 _ROUNDS_SAFELY = 3e38
 
@@ -23,20 +25,23 @@ class Tile(NamedTuple):
     columns: int
     depth: int
     dtype: np.dtype  # of its factors
+    run: int  # the most steps that it adds up in float32
 
     @classmethod
     def choose(
         cls, rows: int, columns: int, depth: int, dtype: np.dtype, is_exact: bool, copies: int = 1
     ) -> Tile:
         """For `copies` products of these sizes. Split products are not exact on whole numbers."""
-        dtype = DOUBLE if is_exact else dtype
-        side, most_depth = {HALF: (128, 64), SINGLE: (128, 32), DOUBLE: (64, 16)}[dtype]
+        dtype = DOUBLE if is_exact and dtype == SINGLE else dtype
+        side, most_depth, run = _SHORT_HALF if is_exact and dtype == HALF else _LIMITS[dtype]
+        if depth > most_depth * run:
+            side = min(side, 64)  # a second total must fit in the registers
         height, width = fitted(rows, _SMALLEST, side), fitted(columns, _SMALLEST, side)
         if width > 64 and columns % width in range(1, 65):
             width = 64
         if copies * blocks(rows, height) * blocks(columns, width) < _MULTIPROCESSORS:
             height, width = min(height, 64), min(width, 64)
-        return cls(height, width, fitted(depth, _SMALLEST, most_depth), dtype)
+        return cls(height, width, fitted(depth, _SMALLEST, most_depth), dtype, run)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -48,7 +53,7 @@ class Tile(NamedTuple):
         self, k: Source, steps: int, factors: Callable[[Value], tuple[Value, Value]]
     ) -> Value:
         """The sum of the products of each step's factors. Those past the last must be zeros."""
-        shape, runs = [self.rows, self.columns], blocks(steps, _LONGEST_RUN[self.dtype])
+        shape, runs = [self.rows, self.columns], blocks(steps, self.run)
         if runs <= 1:
             return self._run(k, steps, factors)
         total, length = k.variable(k.full(shape, 0, DOUBLE)), blocks(steps, runs)
@@ -76,7 +81,7 @@ def _split_product(k: Source, a: Value, b: Value) -> Value:
     cross = k.call("tl.dot", a_low, b_high, input_precision="tf32")
     cross = k.call("tl.dot", a_high, b_low, cross, input_precision="tf32")
     # An infinity meets a low half of either sign, or zero. The high halves alone decide then.
-    cross = (k.call("tl.abs", cross) < math.inf).select(cross, 0)
+    cross = (k.call("tl.abs", cross) < math.inf).select(cross * (1 / _LOW_SCALE), 0)
     return k.call("tl.dot", a_high, b_high, cross, input_precision="tf32")
 
 
@@ -85,4 +90,4 @@ def _halves(k: Source, x: Value) -> tuple[Value, Value]:
     bits = x.to(INT32, bitcast=True)
     rounded = (k.call("tl.abs", x) < _ROUNDS_SAFELY).select(bits + _TF32_HALF_STEP, bits)
     high = x.equals(x).select((rounded & _TF32_BITS).to(SINGLE, bitcast=True), math.nan)
-    return high, x - high
+    return high, (x - high) * _LOW_SCALE

@@ -180,7 +180,10 @@ class DeviceExecutable(Executable):
         (spec, what), engine = self._feeds[slot], self._runtime.engine
         assert isinstance(engine, CudaEngine)
         check_dtype(spec.dtype, what)
-        if (buffer := engine.device.adopt(value, spec.dtype, what)) is None:
+        buffer = (
+            value if isinstance(value, Buffer) else engine.device.adopt(value, spec.dtype, what)
+        )
+        if buffer is None:
             return super()._conformed(slot, value)
         return engine.device.read(buffer) if slot in self._size_feeds else buffer
 

@@ -220,6 +220,11 @@ def session_or_default(session: Session | None) -> Session:
     return session
 
 
+def as_feed(value: object, session: Session | None, what: str) -> Any:
+    """An array, or a buffer for one that is on the session's GPU. Both have a dtype and shape."""
+    return session_or_default(session)._open().engine.adopt(value, what) or as_array(value, what)
+
+
 @functools.cache
 def _default_session() -> Session:
     return Session()

@@ -9,12 +9,12 @@ from typing import Any, overload
 
 import numpy as np
 
-from tfconv.graph.arrays import as_array, native
+from tfconv.graph.arrays import native
 from tfconv.graph.cache import BoundedCache
 from tfconv.graph.errors import ArgumentTypeError
 from tfconv.graph.tensor import ExtentsNeeded, Tensor, apply, tracing_any_size
 from tfconv.ops.sources import Placeholder
-from tfconv.session import Session, session_or_default
+from tfconv.session import Session, as_feed, session_or_default
 
 _TRACES = 128
 
@@ -55,7 +55,7 @@ def jit(function: Function | None = None, *, session: Session | None = None) -> 
                 signature += (place, type(value), repr(value))
                 continue
             else:
-                array = arguments[place] = as_array(value, f"jit: argument {place}")
+                array = arguments[place] = as_feed(value, session, f"jit: argument {place}")
             arrays.append(array)
             signature += (place, array.dtype, array.ndim)
 
@@ -90,7 +90,7 @@ def _trace(
     placeholders = {
         place: _stand_in(value, f"argument_{place}", any_size)
         for place, value in arguments.items()
-        if isinstance(value, np.ndarray)
+        if not _is_setting(value)
     }
     traced = {**arguments, **placeholders}
     token = tracing_any_size.set(any_size)

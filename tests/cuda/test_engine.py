@@ -163,6 +163,19 @@ def test_results_stay_where_the_feeds_were(
         assert len({device.adopt(each, x.dtype, "").address for each in (result, feed)}) == 2
 
 
+def test_jit_and_a_training_graph_take_arrays_on_the_device(session, to_device, to_host):
+    scaled = tc.jit(lambda x, factor: x * factor, session=session)
+    np.testing.assert_array_equal(to_host(scaled(to_device(normal(3)), 2)), 2 * normal(3))
+    x, w = tc.placeholder("float32", [3], "x"), tc.variable(np.float32(0), "w")
+    graph = train.TrainingGraph(x, loss=w * x, optimizer=train.SGD(1), session=session)
+    feeds = {"x": to_device(np.ones(3, "float32"))}
+    graph.step(feeds)
+    graph.forward(feeds)
+    graph.gradient()
+    graph.update()
+    assert graph.weights() == {"w": -6}
+
+
 def test_a_bad_index_is_refused_and_changes_no_variable(session):
     indices, total = tc.placeholder("int64", [2]), tc.variable(np.zeros(2))
     step = session.compile(tc.assign_add(total, tc.gather(np.arange(3.0), indices * 2)), [indices])

@@ -34,6 +34,9 @@ class HostEngine(abc.ABC):
         engine._spare_arenas = collections.deque(maxlen=_SPARE_ARENAS)
         return engine
 
+    def adopt(self, value: object, what: str) -> None:
+        return None
+
     def import_array(self, array: np.ndarray) -> np.ndarray:
         return array
 

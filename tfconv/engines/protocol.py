@@ -47,6 +47,9 @@ class Engine(Protocol):
     # Whether it has kernels for `Update`.
     updates_in_place: bool
 
+    def adopt(self, value: object, what: str) -> Buffer | None:
+        """A buffer for another library's array, if that already lies outside main memory."""
+
     def import_array(self, array: np.ndarray) -> Buffer:
         """A buffer for a C-ordered, aligned, native array. It may share the array's memory."""
 

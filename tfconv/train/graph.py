@@ -196,7 +196,8 @@ class TrainingGraph:
         backward = wiring.backward(seeded, [t for item in items for t in self._ends(item)])
         by_variable, others = session.run(tuple(backward), self._saved | seeds)
         for array in by_variable.values():
-            array.setflags(write=False)
+            if isinstance(array, np.ndarray):  # an array on a GPU has no such flag
+                array.setflags(write=False)
         self._gradients = _named(wiring.variables, by_variable)
         found: dict[Any, Any] = dict(self._gradients)
         arrays = iter(others)

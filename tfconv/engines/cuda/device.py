@@ -26,6 +26,10 @@ class Buffer:
     shape: tuple[int, ...]
 
     @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
@@ -63,8 +67,8 @@ class Device(Protocol):
 
     def wait(self) -> None: ...
 
-    def adopt(self, value: object, dtype: np.dtype, what: str) -> Buffer | None:
-        """Another library's array as one of `dtype`, if it lies on a GPU."""
+    def adopt(self, value: object, dtype: np.dtype | None, what: str) -> Buffer | None:
+        """Another library's array as one of `dtype` or else its own, if it lies on a GPU."""
 
     def publish(self, buffer: Buffer) -> Any:
         """The same memory as an array for users."""

@@ -60,6 +60,9 @@ class CudaEngine:
         self._residents: weakref.WeakKeyDictionary[Resident, None] = weakref.WeakKeyDictionary()
         self._lock = threading.RLock()
 
+    def adopt(self, value: object, what: str) -> Buffer | None:
+        return self.device.adopt(value, None, what)
+
     def import_array(self, array: np.ndarray | Buffer) -> Buffer:
         if isinstance(array, Buffer) and array.address % POINTER_ALIGNMENT == 0:
             return array

@@ -90,7 +90,7 @@ class Gpu:
         with self._selected():
             self._cupy.cuda.get_current_stream().synchronize()
 
-    def adopt(self, value: Any, dtype: np.dtype, what: str) -> Buffer | None:
+    def adopt(self, value: Any, dtype: np.dtype | None, what: str) -> Buffer | None:
         locate = getattr(value, "__dlpack_device__", None)
         if locate is None or locate()[0] not in (_DLPACK_CUDA, _DLPACK_MANAGED):
             return None
@@ -102,13 +102,13 @@ class Gpu:
                 raise ArgumentTypeError(f"{what} cannot be shared with CuPy: {error}") from None
             if array.device.id != self._number:
                 raise DeviceError(f"{what} is on GPU {array.device.id}, not on {self._number}")
-            if not np.can_cast(array.dtype, dtype):
+            if dtype is not None and not np.can_cast(array.dtype, dtype):
                 raise DTypeError(
                     f"{what} is {array.dtype} on the GPU, and {dtype} may not hold its values; "
                     "convert it there first"
                 )
             array = self._cupy.asarray(array, dtype, order="C")
-        return Buffer(array, array.data.ptr, dtype, array.shape)
+        return Buffer(array, array.data.ptr, array.dtype, array.shape)
 
     def publish(self, buffer: Buffer) -> Any:
         memory: Any = buffer.owner

@@ -100,3 +100,9 @@ def test_onnx_runtime_gives_the_fine_tuned_outputs(run_example, tmp_path):
 @pytest.mark.slow
 def test_sequences_learns_the_digits(run_example):
     assert held_out_accuracy(run_example("sequences.py")) >= 96
+
+
+def test_deconvolve_sharpens_the_photograph(run_example, tmp_path):
+    before, after = map(float, re.findall(r"([\d.]+) dB", run_example("deconvolve.py")))
+    assert after > before + 5
+    assert (tmp_path / "deconvolved.png").exists()

@@ -96,7 +96,8 @@ def _rank_of_filter(kind: str, op_type: type[ConvolutionOp], inputs: Sequence[Te
         raise ShapeError(
             f"{kind}: {op_type.operand_names[index]} has shape {list(inputs[index].spec.shape)}, "
             f"but must have 1 to {MAX_RANK} spatial axes and 2 others; "
-            "add any missing axis with extent 1"
+            "add any missing axis with extent 1, or for plain arrays use tfconv.interop.scipy with "
+            "a mode="
         )
     return rank
 

@@ -151,7 +151,8 @@ class ConvolutionOp(Op):
             raise ShapeError(
                 f"{self.kind}: {name} has shape {list(operand.shape)} of rank "
                 f"{len(operand.shape)}, but must have rank {self.rank + 2}: "
-                f"{self._layout(name)}; add any missing axis with extent 1"
+                f"{self._layout(name)}; add any missing axis with extent 1, or see "
+                "tfconv.interop.scipy for plain arrays"
             )
 
     def _layout(self, name: str) -> str:

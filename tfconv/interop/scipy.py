@@ -1,0 +1,199 @@
+"""`scipy.signal`'s `convolve` and `correlate`, and convolutions as SciPy's linear operators."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+import tfconv as tc
+from tfconv.graph.arrays import as_array, as_choice, as_count, native
+from tfconv.graph.extras import import_extra
+from tfconv.graph.tensor import Tensor
+from tfconv.ops.options import BOUNDARIES
+from tfconv.session import session_or_default
+
+Shape = tuple[int, ...]
+
+# From the taps on an axis to its pads, for the filter as it is slid over the data.
+_PADS: dict[str, Callable[[int], tuple[int, int]]] = {
+    "full": lambda taps: (taps - 1, taps - 1),
+    "same": lambda taps: (taps // 2, (taps - 1) // 2),
+    "valid": lambda taps: (0, 0),
+}
+_METHODS = ("auto", "direct", "fft")
+# While max |x| * sum |w| is below this, float64's promised error is under a quarter.
+_ROUNDS_EXACTLY = 0.25e12
+
+
+def convolve(
+    in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto", *,
+    boundary: str = "constant",
+) -> np.ndarray:  # fmt: skip
+    """As `scipy.signal.convolve`, on two arrays of one rank.
+
+    Args:
+        mode: "full", "same" (the shape of `in1`) or "valid".
+        method: "direct" computes the plain sum. With "auto" or "fft", tfconv chooses.
+        boundary: what lies beyond `in1`, as for `tc.conv`.
+    """
+    x, w = as_array(in1, "convolve: in1"), as_array(in2, "convolve: in2")
+    return _slide("convolve", x, _flipped(w), mode, method, boundary)
+
+
+def correlate(
+    in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto", *,
+    boundary: str = "constant",
+) -> np.ndarray:  # fmt: skip
+    """As `scipy.signal.correlate`: `convolve` with `in2` reversed and conjugated."""
+    x, w = as_array(in1, "correlate: in1"), as_array(in2, "correlate: in2")
+    return _slide("correlate", x, w.conj() if w.dtype.kind == "c" else w, mode, method, boundary)
+
+
+def convolution_operator(
+    *, input: ArrayLike | None = None, filter: ArrayLike | None = None,
+    input_shape: Sequence[int] | None = None, filter_shape: Sequence[int] | None = None,
+    mode: str | None = None, session: tc.Session | None = None, **options: Any,
+) -> Any:  # fmt: skip
+    """A `scipy.sparse.linalg.LinearOperator` on flattened arrays, with the exact adjoint.
+
+    Give `filter` and `input_shape` for one that is linear in the input, or `input` and
+    `filter_shape`. It has the shapes of its vectors as `operand_shape` and `result_shape`.
+
+    Args:
+        mode: makes it `convolve` of plain N-d arrays. Without it, it is `tc.conv`.
+        options: `boundary`, and without a `mode` the other keywords of `tc.conv`.
+    """
+    kind, linalg = "convolution_operator", import_extra("scipy.sparse.linalg", "scipy")
+    given = [each is not None for each in (filter, input_shape, input, filter_shape)]
+    if given not in ([True, True, False, False], [False, False, True, True]):
+        raise tc.ArgumentError(f"{kind}: give filter and input_shape, or input and filter_shape")
+    array = as_array(filter if given[0] else input, f"{kind}: the array")
+    dtype = np.dtype(np.float64) if array.dtype.kind in "biu" else native(array.dtype)
+    sizes: Any = input_shape if given[0] else filter_shape
+    unknown = tc.placeholder(dtype, [as_count(n, f"{kind}: an extent") for n in np.ravel(sizes)])
+    x, w = (unknown, tc.constant(array, dtype))[:: 1 if given[0] else -1]
+    if mode is None:
+        y = tc.conv(x, w, **options)
+    else:
+        boundary = options.pop("boundary", "constant")
+        if options:
+            raise tc.ArgumentError(f"{kind}: with a mode it takes only boundary, not {[*options]}")
+        if _swaps(kind, x.spec.shape, w.spec.shape, mode, "auto", boundary):
+            x, w = w, x
+        y = _plain(x, _flipped(w), mode, boundary)
+    slope, runner = tc.placeholder(dtype, y.shape), session_or_default(session)
+
+    def on_vectors(result: Tensor, operand: Tensor) -> Callable[[np.ndarray], np.ndarray]:
+        compiled, shape = runner.compile(result, [operand]), operand.shape
+
+        def product(vector: np.ndarray) -> Any:
+            if np.iscomplexobj(vector):
+                return product(vector.real) + 1j * product(vector.imag)
+            return compiled(np.asarray(vector).reshape(shape)).ravel()
+
+        return product
+
+    (adjoint,) = tc.gradients(y, [unknown], slope)
+    operator = linalg.LinearOperator(
+        [math.prod(n or 0 for n in each.shape) for each in (y, unknown)],
+        matvec=on_vectors(y, unknown),
+        rmatvec=on_vectors(adjoint, slope),
+        dtype=dtype,
+    )
+    operator.operand_shape, operator.result_shape = unknown.shape, y.shape
+    return operator
+
+
+def _flipped(array: Any) -> Any:
+    return array[(slice(None, None, -1),) * array.ndim]
+
+
+def _slide(
+    kind: str, x: np.ndarray, w: np.ndarray, mode: str, method: str, boundary: str
+) -> np.ndarray:
+    """The correlation, without conjugating."""
+    dtype = np.promote_types(x.dtype, w.dtype)
+    if _swaps(kind, x.shape, w.shape, mode, method, boundary):
+        x, w = _flipped(w), _flipped(x)
+    if not x.ndim:
+        return np.asarray(x * w)
+
+    def of_reals(x: np.ndarray, w: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        compiled = _compiled(w.shape, dtype, mode, method == "direct", boundary)
+        return compiled(np.ascontiguousarray(x, dtype), np.ascontiguousarray(w, dtype))
+
+    if dtype.kind == "f":
+        return of_reals(x, w, dtype)
+    if dtype.kind != "c":
+        of_doubles = functools.partial(of_reals, dtype=np.dtype(np.float64))
+        return np.asarray(_of_integers(of_doubles, x, w), dtype)
+    of_parts = functools.partial(of_reals, dtype=np.finfo(dtype).dtype)
+    result: np.ndarray = of_parts(x.real, w.real).astype(dtype)
+    if x.dtype.kind == "c":
+        result.imag += of_parts(x.imag, w.real)
+    if w.dtype.kind == "c":
+        result.imag += of_parts(x.real, w.imag)
+    if x.dtype.kind == w.dtype.kind:
+        result.real -= of_parts(x.imag, w.imag)
+    return result
+
+
+def _of_integers(
+    of_doubles: Callable[[np.ndarray, np.ndarray], np.ndarray], x: np.ndarray, w: np.ndarray
+) -> Any:
+    """Exact modulo 2**64. Operands that are too large for that are split into halves of bits."""
+    largest = [max(int(each.max()), -int(each.min())) for each in (x, w)]
+    if math.prod(largest) * w.size < _ROUNDS_EXACTLY:
+        return np.rint(of_doubles(x, w)).astype(np.int64)
+    shift, splits_x = max(largest).bit_length() // 2, largest[0] >= largest[1]
+    high, low = (
+        _of_integers(of_doubles, *((part, w) if splits_x else (x, part)))
+        for part in divmod((x if splits_x else w).astype(np.int64), 1 << min(shift, 32))
+    )
+    return (high << min(shift, 32)) + low
+
+
+@functools.lru_cache(maxsize=256)
+def _swaps(kind: str, x: Shape, w: Shape, mode: str, method: str, boundary: str) -> bool:
+    """Checks a call, and tells whether the second array should be the one that is slid over."""
+    as_choice(method, _METHODS, f"{kind}: method")
+    for what, value, choices in (("mode", mode, _PADS), ("boundary", boundary, BOUNDARIES)):
+        if value not in choices:
+            raise tc.ArgumentError(f"{kind}: {what} {value!r} is not one of {', '.join(choices)}")
+    if len(x) != len(w) or 0 in (*x, *w):
+        raise tc.ShapeError(f"{kind}: shapes {list(x)} and {list(w)} need one rank, and no 0")
+    if mode != "valid":
+        return mode == "full" and boundary == "constant" and math.prod(w) > math.prod(x)
+    if boundary != "constant":
+        raise tc.ArgumentError(f"{kind}: boundary {boundary!r} has nothing to fill in mode 'valid'")
+    is_shorter, is_longer = np.less(x, w).any(), np.greater(x, w).any()
+    if is_shorter and is_longer:
+        raise tc.ShapeError(
+            f"{kind}: in mode 'valid', one of {list(x)} and {list(w)} must be at least as large as "
+            "the other on every axis"
+        )
+    return bool(is_shorter)
+
+
+def _plain(x: Tensor, w: Tensor, mode: str, boundary: str) -> Tensor:
+    pads = [_PADS[mode](taps or 1) for taps in w.shape]
+    y = tc.conv(x[None, ..., None], w[..., None, None], padding=pads, boundary=boundary)
+    return tc.squeeze(y, (0, -1))
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(
+    taps: Shape, dtype: np.dtype, mode: str, is_direct: bool, boundary: str
+) -> Callable[..., np.ndarray]:
+    x, w = tc.placeholder(dtype, [None] * len(taps)), tc.placeholder(dtype, taps)
+    return _session(is_direct).compile(_plain(x, w, mode, boundary), [x, w])
+
+
+@functools.cache
+def _session(is_direct: bool) -> tc.Session:
+    return tc.Session(algorithm="direct") if is_direct else session_or_default(None)

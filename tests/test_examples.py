@@ -106,3 +106,10 @@ def test_deconvolve_sharpens_the_photograph(run_example, tmp_path):
     before, after = map(float, re.findall(r"([\d.]+) dB", run_example("deconvolve.py")))
     assert after > before + 5
     assert (tmp_path / "deconvolved.png").exists()
+
+
+@pytest.mark.slow
+def test_large_volume_keeps_the_mean_of_each_block(run_example, tmp_path):
+    run_example("large_volume.py", "--slices", "20")
+    result = pytest.importorskip("zarr").open_array(tmp_path / "smoothed.zarr")
+    np.testing.assert_allclose(result[0, 25, [25, 75, 49]], [0, 1, 0.4], atol=0.01)

@@ -10,7 +10,16 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 @pytest.mark.parametrize(
     "page",
-    ["guide.md", "networks.md", "layers.md", "training.md", "lstm.md", "arrayfire.md", "scipy.md"],
+    [
+        "guide.md",
+        "networks.md",
+        "layers.md",
+        "training.md",
+        "lstm.md",
+        "arrayfire.md",
+        "scipy.md",
+        "scale.md",
+    ],
 )
 def test_the_examples_run(monkeypatch, session, page):
     monkeypatch.setattr("tfconv.session._default_session", lambda: session)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,6 +18,7 @@ from tfconv.ops.options import BOUNDARIES
 from tfconv.session import session_or_default
 
 Shape = tuple[int, ...]
+Data = TypeVar("Data", Tensor, np.ndarray)
 
 # From the taps on an axis to its pads, for the filter as it is slid over the data.
 _PADS: dict[str, Callable[[int], tuple[int, int]]] = {
@@ -85,7 +86,7 @@ def convolution_operator(
             raise tc.ArgumentError(f"{kind}: with a mode it takes only boundary, not {[*options]}")
         if _swaps(kind, x.spec.shape, w.spec.shape, mode, "auto", boundary):
             x, w = w, x
-        y = _plain(x, _flipped(w), mode, boundary)
+        y = _plain(functools.partial(_padded, mode=mode, boundary=boundary), x, _flipped(w))
     slope, runner = tc.placeholder(dtype, y.shape), session_or_default(session)
 
     def on_vectors(result: Tensor, operand: Tensor) -> Callable[[np.ndarray], np.ndarray]:
@@ -125,7 +126,7 @@ def _slide(
 
     def of_reals(x: np.ndarray, w: np.ndarray, dtype: np.dtype) -> np.ndarray:
         compiled = _compiled(w.shape, dtype, mode, method == "direct", boundary)
-        return compiled(np.ascontiguousarray(x, dtype), np.ascontiguousarray(w, dtype))
+        return _plain(compiled, np.ascontiguousarray(x, dtype), np.ascontiguousarray(w, dtype))
 
     if dtype.kind == "f":
         return of_reals(x, w, dtype)
@@ -180,18 +181,22 @@ def _swaps(kind: str, x: Shape, w: Shape, mode: str, method: str, boundary: str)
     return bool(is_shorter)
 
 
-def _plain(x: Tensor, w: Tensor, mode: str, boundary: str) -> Tensor:
-    pads = [_PADS[mode](taps or 1) for taps in w.shape]
-    y = tc.conv(x[None, ..., None], w[..., None, None], padding=pads, boundary=boundary)
-    return tc.squeeze(y, (0, -1))
+def _plain(conv: Callable[[Data, Data], Data], x: Data, w: Data) -> Data:
+    """A convolution of arrays that lack the batch and the channels."""
+    return conv(x[None, ..., None], w[..., None, None])[0, ..., 0]
+
+
+def _padded(x: Tensor, w: Tensor, mode: str, boundary: str) -> Tensor:
+    pads = [_PADS[mode](taps or 1) for taps in w.shape[:-2]]
+    return tc.conv(x, w, padding=pads, boundary=boundary)
 
 
 @functools.lru_cache(maxsize=256)
 def _compiled(
     taps: Shape, dtype: np.dtype, mode: str, is_direct: bool, boundary: str
 ) -> Callable[..., np.ndarray]:
-    x, w = tc.placeholder(dtype, [None] * len(taps)), tc.placeholder(dtype, taps)
-    return _session(is_direct).compile(_plain(x, w, mode, boundary), [x, w])
+    x, w = tc.placeholder(dtype, [1, *[None] * len(taps), 1]), tc.placeholder(dtype, [*taps, 1, 1])
+    return _session(is_direct).compile(_padded(x, w, mode, boundary), [x, w])
 
 
 @functools.cache

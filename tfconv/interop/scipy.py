@@ -201,4 +201,4 @@ def _compiled(
 
 @functools.cache
 def _session(is_direct: bool) -> tc.Session:
-    return tc.Session(algorithm="direct") if is_direct else session_or_default(None)
+    return tc.Session("cpu", algorithm="direct" if is_direct else "auto")

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import attrs
 
-from tfconv.engines.host import HostEngine
 from tfconv.engines.protocol import Buffer, Engine, Kernel, Preparation
 from tfconv.graph.memory import memory_limit, out_of_memory
 from tfconv.graph.op import Op
@@ -78,7 +77,7 @@ def bind(program: Program, arguments: Sequence[Spec], engine: Engine) -> Binding
     fixed = flow.prepared()
     each_run = [each for each in flow.instructions if fixed.isdisjoint(each.outputs)]
     lifetimes = Lifetimes(each_run, flow.outputs, flow.specs)
-    if isinstance(engine, HostEngine):  # a device refuses what it cannot hold by itself
+    if engine.is_host:  # a device refuses what it cannot hold by itself
         _check_memory(each_run, lifetimes, flow.specs)
     prelude, steps = _steps(flow, fixed, engine)
 

@@ -40,14 +40,14 @@ class Executable:
         self._feeds = [(tensor.spec, f"the feed for {tensor.name!r}") for tensor in feeds]
         size_arguments = self.lowered.program.size_arguments
         self._size_feeds = [slot for slot in size_arguments if slot < len(feeds)]
-        self._runtime = runtime
+        self._runtime, self._is_host = runtime, runtime.engine.is_host
         self._bindings = bindings
         self._runners: BoundedCache[_Signature, Runner] = BoundedCache(_RUNNERS)
 
     def run(self, values: Sequence[Any]) -> Any:
         """Runs on any array-likes, and returns what a `Runner` does."""
         arrays = self.conform(values)
-        key = self._signature(arrays)
+        key = _signature(arrays) if self._is_host else tuple(array.shape for array in arrays)
         for slot in self._size_feeds:
             key += (Spec.of(arrays[slot]).values,)
         runner = self._runners.get(key)
@@ -61,6 +61,8 @@ class Executable:
         Anything else misses the cache, as does every call whose feeds include sizes.
         """
         find_runner, run = self._runners.get, self.run
+        if not self._is_host:
+            return lambda *arrays: run(arrays)
 
         def compiled(*arrays: Any) -> Any:
             key: _Signature
@@ -95,13 +97,17 @@ class Executable:
 
     def _conformed(self, slot: int, value: Any) -> Any:
         spec, what = self._feeds[slot]
-        return conform(as_array(value, what), spec.dtype, what)
-
-    def _signature(self, arrays: Sequence[np.ndarray]) -> _Signature:
-        return _signature(arrays)
+        engine = self._runtime.engine
+        if self._is_host or (buffer := engine.adopt(value, spec.dtype, what)) is None:
+            return conform(as_array(value, what), spec.dtype, what)
+        return engine.export_array(buffer) if slot in self._size_feeds else buffer
 
     def interpreter(self, arrays: Sequence[np.ndarray]) -> Interpreter:
-        return Interpreter(self._binding(arrays), self.lowered, self._runtime)
+        if self._is_host:
+            return Interpreter(self._binding(arrays), self.lowered, self._runtime)
+        from tfconv.replay import Replayer  # here, to keep it out of `import tfconv`
+
+        return Replayer(self._binding(arrays), self.lowered, self._runtime)
 
     def _binding(self, arrays: Sequence[np.ndarray]) -> Binding:
         for array, (spec, what) in zip(arrays, self._feeds, strict=True):

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfconv.binding import Binding, Output, Step
-from tfconv.engines.host import HostEngine
 from tfconv.engines.protocol import Buffer, Engine, Preparation
 from tfconv.graph.snapshot import Snapshot
 from tfconv.lowering.bound import Update
@@ -88,7 +87,7 @@ class Interpreter:
             and self.binding.outputs == [Output(steps[0].outputs.start, shared=False)]
             and 0 not in steps[0].kernel.preparations
             and not (program.variables or program.step)
-            and isinstance(self._engine, HostEngine)
+            and self._engine.is_host
         ):
             return _binary_runner(steps[0], self._load([]), len(program.feeds))
         return self._run

@@ -15,8 +15,6 @@ import numpy as np
 
 from tfconv.engines.cuda import CudaEngine, recording
 from tfconv.engines.cuda.device import Buffer, DeviceSnapshot, offsets_in_block
-from tfconv.engines.cuda.source import check_dtype
-from tfconv.executable import Executable
 from tfconv.graph.errors import OutOfMemoryError
 from tfconv.graph.snapshot import Snapshot
 from tfconv.interpreter import Interpreter, Loaded, Runner
@@ -109,10 +107,7 @@ class Replayer(Interpreter):
             device.write(graph.before, graph.after)
         else:
             for target, value in zip(self._parts(graph.before), assigned, strict=True):
-                is_there = isinstance(value, DeviceSnapshot) and value.device is device
-                device.write(
-                    target, self._engine.import_snapshot(value) if is_there else value.array
-                )
+                device.write(target, self._engine.contents(value))
         graph.launch()
 
         for check, operand in graph.recording.checks:
@@ -165,27 +160,3 @@ class Replayer(Interpreter):
         target = self._engine.device.allocate(source.spec)
         self._engine.device.write(target, source)
         return target
-
-
-class DeviceExecutable(Executable):
-    """It also takes feeds that are on the GPU already."""
-
-    def interpreter(self, arrays: Sequence[np.ndarray]) -> Interpreter:
-        return Replayer(self._binding(arrays), self.lowered, self._runtime)
-
-    def function(self) -> Callable[..., Any]:
-        return lambda *arrays: self.run(arrays)
-
-    def _conformed(self, slot: int, value: Any) -> Any:
-        (spec, what), engine = self._feeds[slot], self._runtime.engine
-        assert isinstance(engine, CudaEngine)
-        check_dtype(spec.dtype, what)
-        buffer = (
-            value if isinstance(value, Buffer) else engine.device.adopt(value, spec.dtype, what)
-        )
-        if buffer is None:
-            return super()._conformed(slot, value)
-        return engine.device.read(buffer) if slot in self._size_feeds else buffer
-
-    def _signature(self, arrays: Sequence[np.ndarray]) -> tuple[object, ...]:
-        return tuple(array.shape for array in arrays)

@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tfconv.engines import create_engine
-from tfconv.engines.host import HostEngine
 from tfconv.engines.protocol import Engine
+from tfconv.engines.residence import copied
 from tfconv.executable import BindingCache, Executable
 from tfconv.explain import MemoryUse, describe, memory_use
-from tfconv.graph.arrays import as_array, as_integer, conform
+from tfconv.graph.arrays import as_integer
 from tfconv.graph.cache import BoundedCache
 from tfconv.graph.errors import ArgumentError, ArgumentTypeError, ClosedSessionError, ShapeError
 from tfconv.graph.snapshot import Snapshot
@@ -110,9 +110,7 @@ class Session:
             raise ArgumentTypeError(
                 f"read: variables must be a list, as in [v], not {reprlib.repr(variables)}"
             )
-        ops = [as_variable(each, "read: each variable") for each in variables]
-        self._initialise(ops)
-        return [value.array.view() for value in self._open().state.read(ops)]
+        return [value.array.view() for value in self._values(variables)]
 
     def write(self, values: Feeds) -> None:
         """Gives variables copies of these arrays: all of them, or none if one does not fit."""
@@ -120,13 +118,13 @@ class Session:
         for tensor, value in _checked_feeds(values).items():
             variable = as_variable(tensor, "write: each key")
             what = f"write: the value for {tensor.name!r}"
-            array = conform(as_array(value, what), tensor.dtype, what, copy=True)
-            if array.shape != tensor.spec.shape:
+            copy = copied(self._open().engine, value, tensor.dtype, what)
+            if copy.shape != tensor.spec.shape:
                 raise ShapeError(
-                    f"{what} has shape {list(array.shape)}, but the variable's is "
+                    f"{what} has shape {list(copy.shape)}, but the variable's is "
                     f"{list(tensor.spec.shape)}"
                 )
-            updates.append((variable, Snapshot(array)))
+            updates.append((variable, copy))
         state = self._open().state
         self._initialise([variable for variable, _ in updates])
         with state.update_lock:
@@ -163,6 +161,11 @@ class Session:
             raise ClosedSessionError("this session is closed; create a new tc.Session()")
         return runtime
 
+    def _values(self, variables: Sequence[Tensor]) -> list[Snapshot]:
+        ops = [as_variable(each, "read: each variable") for each in variables]
+        self._initialise(ops)
+        return self._open().state.read(ops)
+
     def _interpreter(
         self, fetches: Any, feeds: Feeds | None
     ) -> tuple[Interpreter, tuple[np.ndarray, ...]]:
@@ -198,7 +201,7 @@ class Session:
         if entry := cache.get(key):
             return entry[0]
         _check_fed_tensors(feeds)
-        executable = _executable_type(runtime.engine)(fetches, list(feeds), runtime, self._bindings)
+        executable = Executable(fetches, list(feeds), runtime, self._bindings)
         self._initialise(executable.lowered.variables)
         # The entry goes when any of its tensors does: that frees its constants, and happens before
         # another object can take over the id.
@@ -220,22 +223,18 @@ def session_or_default(session: Session | None) -> Session:
     return session
 
 
-def as_feed(value: object, session: Session | None, what: str) -> Any:
-    """An array, or a buffer for one that is on the session's GPU. Both have a dtype and shape."""
-    return session_or_default(session)._open().engine.adopt(value, what) or as_array(value, what)
+def engine_of(session: Session | None) -> Engine:
+    return session_or_default(session)._open().engine
+
+
+def snapshots_of(session: Session, variables: Sequence[Tensor]) -> list[Snapshot]:
+    """Their values at one moment, wherever those lie."""
+    return session._values(variables)
 
 
 @functools.cache
 def _default_session() -> Session:
     return Session()
-
-
-def _executable_type(engine: Engine) -> type[Executable]:
-    if isinstance(engine, HostEngine):
-        return Executable
-    from tfconv.replay import DeviceExecutable  # here, to keep it out of `import tfconv`
-
-    return DeviceExecutable
 
 
 def _leaves(fetches: Any) -> list[Fetch]:

@@ -9,12 +9,13 @@ from typing import Any, overload
 
 import numpy as np
 
+from tfconv.engines.residence import as_feed
 from tfconv.graph.arrays import native
 from tfconv.graph.cache import BoundedCache
 from tfconv.graph.errors import ArgumentTypeError
 from tfconv.graph.tensor import ExtentsNeeded, Tensor, apply, tracing_any_size
 from tfconv.ops.sources import Placeholder
-from tfconv.session import Session, as_feed, session_or_default
+from tfconv.session import Session, engine_of, session_or_default
 
 _TRACES = 128
 
@@ -55,7 +56,8 @@ def jit(function: Function | None = None, *, session: Session | None = None) -> 
                 signature += (place, type(value), repr(value))
                 continue
             else:
-                array = arguments[place] = as_feed(value, session, f"jit: argument {place}")
+                what = f"jit: argument {place}"
+                array = arguments[place] = as_feed(engine_of(session), value, what)
             arrays.append(array)
             signature += (place, array.dtype, array.ndim)
 

@@ -49,6 +49,12 @@ class DeviceArray:
 
     def __init__(self, buffer):
         self.buffer, self.shape, self.dtype = buffer, buffer.shape, buffer.dtype
+        self.ndim, self.nbytes = buffer.ndim, buffer.nbytes
+
+    def __getitem__(self, index):
+        cells = np.frombuffer(ctypes.string_at(self.buffer.address, self.nbytes), self.dtype)
+        taken = cells.reshape(self.shape)[index].copy()
+        return DeviceArray(Buffer(taken, taken.ctypes.data, taken.dtype, taken.shape))
 
 
 class _Pointer:

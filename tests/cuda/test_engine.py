@@ -176,6 +176,62 @@ def test_jit_and_a_training_graph_take_arrays_on_the_device(session, to_device, 
     assert graph.weights() == {"w": -6}
 
 
+@pytest.fixture
+def regressions(session):
+    """One graph on the GPU and one on the reference engine, and a data set for them."""
+    x, y = tc.placeholder("float32", [None, 5], "x"), tc.placeholder("float32", [None, 2], "y")
+    w = tc.variable(normal(5, 2), "w")
+    loss = train.losses.mean_squared_error(tc.tanh(x @ w), y)
+    graphs = [
+        train.TrainingGraph(x, labels=y, loss=loss, optimizer=train.SGD(0.1), session=each)
+        for each in (session, tc.Session("numpy"))
+    ]
+    return *graphs, {"x": normal(6, 5, seed=1), "y": normal(6, 2, seed=2)}
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_three_calls_bring_back_only_what_they_return(
+    monkeypatch, device, to_device, to_host, regressions, on_device
+):
+    ours, reference, data = regressions
+    feeds = {name: to_device(array) for name, array in data.items()} if on_device else data
+    reads = calls_of(monkeypatch, device, "read")
+    for _ in range(2):
+        found = ours.forward(feeds) | ours.gradient()
+        expected = reference.forward(data) | reference.gradient()
+        ours.update()
+        reference.update()
+    data_read = [each.shape for (each,) in reads if each.dtype.kind == "f"]  # the rest are sizes
+    assert data_read == [(), (5, 2)] * 2 * (not on_device)
+    assert_same({k: to_host(v) if on_device else v for k, v in found.items()}, expected, 1e-5)
+    assert_same(ours.weights(), reference.weights(), 1e-5)
+
+
+def test_fit_step_async_and_write_take_arrays_on_the_device(
+    monkeypatch, device, to_device, regressions
+):
+    ours, reference, data = regressions
+    reads = calls_of(monkeypatch, device, "read")
+    histories = []
+    for graph, place in ((ours, to_device), (reference, np.array)):
+        feeds = {name: place(array) for name, array in data.items()}
+        graph.set_weights({"w": place(normal(5, 2, seed=3))})
+        graph.step_async(feeds).result()
+        histories.append(graph.fit(feeds, 2, 3, validation=feeds, progress=False))
+    assert {each.shape for (each,) in reads} == {()}  # losses, and the count of steps
+    assert_same(*histories, 1e-5)
+    assert_same(ours.weights(), reference.weights(), 1e-5)
+
+
+def test_a_written_variable_is_a_copy_of_the_devices_array(session, device, to_device):
+    v, given = tc.variable(np.zeros(3, "float32")), to_device(normal(3))
+    session.write({v: given})
+    device.write(device.adopt(given, None, ""), np.ones(3, "float32"))
+    with pytest.raises(tc.ShapeError, match=r"has shape \[4\]"):
+        session.write({v: to_device(normal(4))})
+    np.testing.assert_array_equal(session.run(v), normal(3))
+
+
 def test_a_bad_index_is_refused_and_changes_no_variable(session):
     indices, total = tc.placeholder("int64", [2]), tc.variable(np.zeros(2))
     step = session.compile(tc.assign_add(total, tc.gather(np.arange(3.0), indices * 2)), [indices])

@@ -25,6 +25,7 @@ class HostEngine(abc.ABC):
 
     cache_bytes = math.inf
     updates_in_place = False
+    is_host = True
     # Touching fresh pages takes as long as many a kernel, so arenas are reused. One is out of this
     # stack while in use, which makes it safe from threads, signal handlers and forks with no lock.
     _spare_arenas: collections.deque[np.ndarray]
@@ -34,14 +35,19 @@ class HostEngine(abc.ABC):
         engine._spare_arenas = collections.deque(maxlen=_SPARE_ARENAS)
         return engine
 
-    def adopt(self, value: object, what: str) -> None:
+    def adopt(self, value: object, dtype: np.dtype | None, what: str) -> None:
         return None
+
+    def snapshot(self, buffer: np.ndarray) -> Snapshot:
+        return Snapshot(buffer.copy())
 
     def import_array(self, array: np.ndarray) -> np.ndarray:
         return array
 
     def import_snapshot(self, snapshot: Snapshot) -> np.ndarray:
         return snapshot.array
+
+    contents = import_snapshot
 
     def export_array(self, buffer: np.ndarray) -> np.ndarray:
         return buffer

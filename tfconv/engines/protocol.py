@@ -46,9 +46,17 @@ class Engine(Protocol):
     cache_bytes: float
     # Whether it has kernels for `Update`.
     updates_in_place: bool
+    # Whether its buffers are NumPy's arrays themselves.
+    is_host: bool
 
-    def adopt(self, value: object, what: str) -> Buffer | None:
-        """A buffer for another library's array, if that already lies outside main memory."""
+    def adopt(self, value: object, dtype: np.dtype | None, what: str) -> Buffer | None:
+        """A buffer in `dtype`, or else its own, for an array that lies outside main memory."""
+
+    def snapshot(self, buffer: Buffer) -> Snapshot:
+        """A copy that never changes."""
+
+    def contents(self, snapshot: Snapshot) -> Buffer | np.ndarray:
+        """Its value as a feed, wherever that lies."""
 
     def import_array(self, array: np.ndarray) -> Buffer:
         """A buffer for a C-ordered, aligned, native array. It may share the array's memory."""

@@ -32,6 +32,10 @@ class Snapshot:
         self.prepared: BoundedCache[Hashable, Any] = BoundedCache(_PREPARED_FORMS)
         self._digest: bytes | None = None
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
     def fingerprint(self) -> Hashable:
         """Tells most unequal snapshots apart, at a cost that is independent of their size."""
         array = self.array

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
+from tfconv.engines.protocol import Engine
+from tfconv.engines.residence import in_main_memory, is_on_device
 from tfconv.graph.arrays import as_array, as_count
 from tfconv.graph.errors import ArgumentError, ArgumentTypeError, ShapeError
 
@@ -19,13 +21,17 @@ History = dict[str, list[float]]
 
 
 class Batches:
-    def __init__(self, data: Data, size: int, what: str) -> None:
+    def __init__(self, engine: Engine, size: int, data: Data, what: str) -> None:
         self._size, self._what, self._data = as_count(size, "fit: batch_size"), what, data
-        self._arrays: dict[Any, np.ndarray] = {}
+        self._engine, self._arrays = engine, dict[Any, Any]()
         self.count = len(data) if isinstance(data, Sized) else None
         if isinstance(data, Mapping):
-            self._arrays = {key: as_array(value, f"{what}[{key!r}]") for key, value in data.items()}
-            rows = {key: array.shape[:1] for key, array in self._arrays.items()}
+            # An array on a GPU is cut into batches there, by its own library.
+            self._arrays = {
+                key: value if is_on_device(engine, value) else as_array(value, f"{what}[{key!r}]")
+                for key, value in data.items()
+            }
+            rows = {key: tuple(array.shape[:1]) for key, array in self._arrays.items()}
             if len(set(rows.values())) != 1 or () in rows.values():
                 listed = ", ".join(f"{key!r} {list(a.shape)}" for key, a in self._arrays.items())
                 raise ShapeError(f"{what} must have a row for each sample in each array: {listed}")
@@ -58,9 +64,10 @@ class Batches:
             if not isinstance(feeds, Mapping):
                 raise self._not_by_name()
             results = run(feeds)
-            size = next((len(each) for each in feeds.values() if np.ndim(each)), 1)
+            size = next((np.shape(each)[0] for each in feeds.values() if np.ndim(each)), 1)
             samples += size
-            for name, value in results.items():
+            for name, result in results.items():
+                value = in_main_memory(self._engine, result)
                 totals[name] += size * float(value.mean(dtype=np.float64)) if size else 0
             report({name: total / max(samples, 1) for name, total in totals.items()})
         if not samples:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -11,24 +12,22 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import tfconv as tc
+from tfconv.engines.residence import copied, in_main_memory, is_on_device
 from tfconv.files import PathLike
-from tfconv.graph.arrays import as_amount, as_array, as_count, as_integer
+from tfconv.graph.arrays import as_amount, as_count, as_integer
 from tfconv.graph.names import UniqueNames
-from tfconv.graph.spec import compatible
 from tfconv.graph.tensor import Node, Tensor
-from tfconv.nesting import Tensors, flatten, named_tensors
+from tfconv.nesting import Tensors, flatten, map_leaves, named_tensors
 from tfconv.nn.layer import Layer
 from tfconv.ops.array import as_floating
-from tfconv.ops.sources import snapshot_of
-from tfconv.session import session_or_default
+from tfconv.session import engine_of, session_or_default, snapshots_of
 from tfconv.train import checkpoints, fitting
 from tfconv.train.background import Background, Callback
+from tfconv.train.feeds import Feeds, bound_inputs, by_tensor, stand_in
 from tfconv.train.naming import Variables, listed_variables
 from tfconv.train.optimizers import Optimizer
 from tfconv.train.wiring import LOSS, Wiring
 
-# Arrays by name, or by the tensor of that name.
-Feeds = Mapping[Any, ArrayLike]
 Results = dict[str, np.ndarray]
 
 
@@ -82,15 +81,7 @@ class TrainingGraph:
             )
         if not isinstance(results.get(LOSS), Tensor | None) or not results:
             raise tc.ArgumentTypeError("TrainingGraph: give outputs, or a tensor as the loss")
-        bound = {
-            tensor: _constant(feeds, tensor, value)
-            for tensor, value in _by_tensor(feeds, constants or {}, "constants").items()
-        }
-        for tensor, value in _by_tensor(feeds, trainable_inputs or {}, "trainable_inputs").items():
-            initial = as_floating(
-                _constant(feeds, tensor, value), "TrainingGraph: a trainable input"
-            )
-            bound[tensor] = tc.variable(initial, _name_in(feeds, tensor))
+        bound = bound_inputs(feeds, constants or {}, trainable_inputs or {})
         stops = named_tensors(stop_gradients, "TrainingGraph: stop_gradients", UniqueNames())
         fixed = listed_variables(frozen)
         self._session = tc.Session() if session is None else session_or_default(session)
@@ -106,6 +97,7 @@ class TrainingGraph:
         # What `forward` has left for `gradient`, and that for `update`.
         self._saved: dict[Tensor, np.ndarray] | None = None
         self._gradients: Results | None = None
+        self._fed_on_device = False
         self._last_step: tuple[Any, dict[Tensor, ArrayLike]] | None = None
         self.optimizer = optimizer
 
@@ -150,7 +142,8 @@ class TrainingGraph:
 
     def step(self, feeds: Feeds | None = None, output_gradients: Feeds | None = None) -> Results:
         """Forward, gradient and update in one run. The outputs and the loss are from before it."""
-        return self._step(self._wiring.results, feeds, output_gradients)
+        seeded, seeds = self._seeds(output_gradients)
+        return self._step(self._wiring.results, self._fed(feeds) | seeds, seeded)
 
     def step_async(
         self, feeds: Feeds | None = None, output_gradients: Feeds | None = None, *,
@@ -160,24 +153,32 @@ class TrainingGraph:
 
         `callback(results, error, seconds)` runs there when it ends.
         """
-        copies = [
-            {key: np.array(as_array(value, f"the feed for {key!r}")) for key, value in each.items()}
-            for each in (self._fed(feeds), output_gradients or {})
-        ]
-        return self._background.submit(lambda: self.step(*copies), callback)
+        engine, (seeded, seeds) = engine_of(self._session), self._seeds(output_gradients)
+        fed = {
+            tensor: copied(engine, value, tensor.dtype, f"the feed for {tensor.name!r}")
+            for tensor, value in (self._fed(feeds) | seeds).items()
+        }
+
+        def step() -> Results:
+            copies = {tensor: engine.contents(copy) for tensor, copy in fed.items()}
+            return self._step(self._wiring.results, copies, seeded)
+
+        return self._background.submit(step, callback)
 
     def forward(self, feeds: Feeds | None = None) -> Results:
         """The outputs and the loss as in training. It keeps what `gradient` will need."""
         session, wiring = self.session, self._wiring
         self._saved = self._gradients = None
-        # Feeding the variables ties both passes to one version of them.
-        variables = list(wiring.variables.values())
-        fixed = dict(zip(variables, session.read(variables), strict=True))
-        fed = self._fed(feeds)
+        # Feeding the variables ties both passes to one version of them. On a GPU it also keeps
+        # every result there.
+        engine, variables = engine_of(session), list(wiring.variables.values())
+        values = map(engine.import_snapshot, snapshots_of(session, variables))
+        fed, fixed = self._fed(feeds), dict(zip(variables, values, strict=True))
+        self._fed_on_device = any(is_on_device(engine, value) for value in fed.values())
         kept = [*fed, *wiring.saved]
         results, arrays = session.run((wiring.results, kept), fed | fixed)
         self._saved = dict(zip(kept, arrays, strict=True)) | fixed
-        return dict(results)
+        return dict(self._delivered(results))
 
     def gradient(
         self, of: Sequence[str | Tensor | Layer] = (), output_gradients: Feeds | None = None
@@ -195,11 +196,12 @@ class TrainingGraph:
         seeded, seeds = self._seeds(output_gradients)
         backward = wiring.backward(seeded, [t for item in items for t in self._ends(item)])
         by_variable, others = session.run(tuple(backward), self._saved | seeds)
+        self._gradients = _named(wiring.variables, by_variable)
+        by_variable, others = self._delivered((by_variable, others))
         for array in by_variable.values():
             if isinstance(array, np.ndarray):  # an array on a GPU has no such flag
                 array.setflags(write=False)
-        self._gradients = _named(wiring.variables, by_variable)
-        found: dict[Any, Any] = dict(self._gradients)
+        found: dict[Any, Any] = _named(wiring.variables, by_variable)
         arrays = iter(others)
         for item in items:
             found[item] = next(arrays)
@@ -214,8 +216,8 @@ class TrainingGraph:
         if self._gradients is None or self._saved is None:
             raise tc.ArgumentError("update: call forward and gradient first")
         trained = {name: wiring.variables[name] for name in self._gradients}
-        values = _by_tensor(trained, self._gradients, "gradients")
-        values |= _by_tensor(trained, gradients or {}, "gradients")
+        values = by_tensor(trained, self._gradients, "gradients")
+        values |= by_tensor(trained, gradients or {}, "gradients")
         if (key := frozenset(trained)) not in self._updates:
             fed = {v: tc.placeholder(v.dtype, v.spec.shape, name) for name, v in trained.items()}
             self._updates[key] = wiring.step(optimizer.apply(fed)), fed
@@ -255,14 +257,13 @@ class TrainingGraph:
             (steps,) = self.session.read([optimizer.iterations])
             return np.random.default_rng([entropy, int(steps)]) if shuffle else None
 
+        batches = functools.partial(fitting.Batches, engine_of(self.session), batch_size)
         return fitting.fit(
-            lambda feeds: self._step({name: results[name] for name in reported}, feeds, None),
+            lambda feeds: self._step({n: results[n] for n in reported}, self._fed(feeds)),
             lambda feeds: self.session.run({n: inference[n] for n in reported}, self._fed(feeds)),
             shuffler,
-            fitting.Batches(data, batch_size, "fit: data"),
-            None
-            if validation is None
-            else fitting.Batches(validation, batch_size, "fit: validation"),
+            batches(data, "fit: data"),
+            None if validation is None else batches(validation, "fit: validation"),
             as_count(epochs, "fit: epochs"),
             progress,
         )
@@ -284,7 +285,7 @@ class TrainingGraph:
         return dict(self.session.run(self._wiring.variables))
 
     def set_weights(self, values: Feeds) -> None:
-        self.session.write(_by_tensor(self._wiring.variables, values, "set_weights"))
+        self.session.write(by_tensor(self._wiring.variables, values, "set_weights"))
 
     def optimizer_state(self) -> Results:
         """A copy of it, under names such as "iterations" and "0/weights/momentum"."""
@@ -292,7 +293,7 @@ class TrainingGraph:
 
     def set_optimizer_state(self, values: Feeds) -> None:
         state = self._attached().state(self._wiring.variables)
-        self.session.write(_by_tensor(state, values, "set_optimizer_state"))
+        self.session.write(by_tensor(state, values, "set_optimizer_state"))
 
     def save(self, path: PathLike) -> None:
         """Writes a checkpoint."""
@@ -325,7 +326,7 @@ class TrainingGraph:
         return self._optimizer
 
     def _fed(self, feeds: Feeds | None) -> dict[Tensor, Any]:
-        return _by_tensor(self._wiring.feeds, {} if feeds is None else feeds, "feeds")
+        return by_tensor(self._wiring.feeds, {} if feeds is None else feeds, "feeds")
 
     def _seeds(self, gradients: Feeds | None) -> tuple[frozenset[str], dict[Tensor, Any]]:
         wiring = self._wiring
@@ -333,22 +334,26 @@ class TrainingGraph:
         given: dict[Any, Any] = {
             names.get(wiring.copies.get(k, k), k): v for k, v in (gradients or {}).items()
         }
-        return frozenset(given), _by_tensor(wiring.seeds, given, "output_gradients")
+        return frozenset(given), by_tensor(wiring.seeds, given, "output_gradients")
 
-    def _step(self, fetches: Any, feeds: Feeds | None, output_gradients: Feeds | None) -> Results:
+    def _delivered(self, results: Any) -> Any:
+        """Where the feeds of `forward` were."""
+        fetch = functools.partial(in_main_memory, engine_of(self._session))
+        return results if self._fed_on_device else map_leaves(fetch, results)
+
+    def _step(
+        self, results: Mapping[str, Tensor], fed: Mapping[Tensor, Any],
+        seeded: frozenset[str] = frozenset(),
+    ) -> Results:  # fmt: skip
         session, wiring = self.session, self._wiring
-        seeded, seeds = self._seeds(output_gradients)
         if seeded not in self._steps:
             update = self._attached().apply(wiring.backward(seeded).parameters)
             self._steps[seeded] = wiring.step(update)
         self._saved = self._gradients = None
-        fed, fetches = self._fed(feeds) | seeds, (fetches, self._steps[seeded])
-        results, _ = session.run(fetches, fed)
-        self._last_step = (
-            fetches,
-            {tensor: _stand_in(tensor, value) for tensor, value in fed.items()},
-        )
-        return dict(results)
+        fetches = (results, self._steps[seeded])
+        arrays, _ = session.run(fetches, fed)
+        self._last_step = fetches, {t: stand_in(t, value) for t, value in fed.items()}
+        return dict(arrays)
 
     def _ends(self, item: str | Tensor | Layer) -> list[Tensor]:
         """The tensors whose gradients are asked for: a layer's source and result, or just one."""
@@ -370,33 +375,5 @@ class TrainingGraph:
         return [as_floating(copies[end], f"gradient: {item!r}") for end in ends]  # type: ignore[index]
 
 
-def _by_tensor(named: Mapping[str, Tensor], values: Feeds, what: str) -> dict[Tensor, Any]:
-    if not isinstance(values, Mapping):
-        raise tc.ArgumentTypeError(f"{what} must be a dict with some of the keys {list(named)}")
-    for key in values:
-        if key not in named and key not in named.values():
-            raise tc.ArgumentError(f"{what}: {key!r} is not one of {list(named)}")
-    return {named.get(key, key): value for key, value in values.items()}
-
-
 def _named(variables: Mapping[str, Tensor], arrays: Mapping[Tensor, np.ndarray]) -> Results:
     return {name: arrays[variable] for name, variable in variables.items() if variable in arrays}
-
-
-def _name_in(feeds: Mapping[str, Tensor], tensor: Tensor) -> str:
-    return next(name for name, each in feeds.items() if each is tensor)
-
-
-def _constant(feeds: Mapping[str, Tensor], tensor: Tensor, value: ArrayLike) -> Tensor:
-    what = f"TrainingGraph: the value for {_name_in(feeds, tensor)!r}"
-    constant = snapshot_of(as_array(value, what), tensor.dtype, what)
-    if not compatible(constant.spec.shape, tensor.spec.shape):
-        raise tc.ShapeError(f"{what} is {constant.spec}, but that input is {tensor.spec}")
-    return constant
-
-
-def _stand_in(tensor: Tensor, value: ArrayLike) -> ArrayLike:
-    """An array that is planned for like this one, but keeps no batch alive."""
-    if tensor.spec.may_hold_values:
-        return copy.deepcopy(value)
-    return np.broadcast_to(np.zeros((), tensor.dtype), np.shape(value))

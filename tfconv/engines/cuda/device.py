@@ -84,6 +84,10 @@ class DeviceSnapshot(Snapshot):
         del self.array
         self.device, self.buffer = device, buffer
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.buffer.shape
+
     def __getattr__(self, name: str) -> np.ndarray:
         if name != "array":
             raise AttributeError(name)

@@ -14,7 +14,7 @@ import numpy as np
 
 from tfconv.engines.cuda import planner, recording
 from tfconv.engines.cuda.device import Buffer, Device, DeviceSnapshot, byte_block
-from tfconv.engines.cuda.source import POINTER_ALIGNMENT
+from tfconv.engines.cuda.source import POINTER_ALIGNMENT, check_dtype
 from tfconv.engines.cuda.work import Check, Work
 from tfconv.engines.protocol import Kernel, Preparation
 from tfconv.graph.op import Op
@@ -54,28 +54,42 @@ class _Packing:
 class CudaEngine:
     cache_bytes = math.inf
     updates_in_place = False
+    is_host = False
 
     def __init__(self, device: Device, algorithm: str = "auto") -> None:
         self.device, self._is_exact = device, algorithm == "direct"
         self._residents: weakref.WeakKeyDictionary[Resident, None] = weakref.WeakKeyDictionary()
         self._lock = threading.RLock()
 
-    def adopt(self, value: object, what: str) -> Buffer | None:
-        return self.device.adopt(value, None, what)
+    def adopt(self, value: object, dtype: np.dtype | None, what: str) -> Buffer | None:
+        if dtype is not None:
+            check_dtype(dtype, what)
+        return value if isinstance(value, Buffer) else self.device.adopt(value, dtype, what)
+
+    def snapshot(self, buffer: Buffer) -> Snapshot:
+        return DeviceSnapshot(self.device, self._copy(buffer))
 
     def import_array(self, array: np.ndarray | Buffer) -> Buffer:
         if isinstance(array, Buffer) and array.address % POINTER_ALIGNMENT == 0:
             return array
+        return self._copy(array)
+
+    def _copy(self, array: np.ndarray | Buffer) -> Buffer:
         buffer = self.device.allocate(Spec(array.dtype, array.shape))
         self.device.write(buffer, array)
         self.device.wait()
         return buffer
 
     def import_snapshot(self, snapshot: Snapshot) -> Buffer:
-        if isinstance(snapshot, DeviceSnapshot) and snapshot.device is self.device:
-            return snapshot.buffer
+        if isinstance(found := self.contents(snapshot), Buffer):
+            return found
         buffer: Buffer | None = snapshot.prepared.get(self.device)
         return buffer or snapshot.prepared.put(self.device, self.import_array(snapshot.array))
+
+    def contents(self, snapshot: Snapshot) -> Buffer | np.ndarray:
+        if isinstance(snapshot, DeviceSnapshot) and snapshot.device is self.device:
+            return snapshot.buffer
+        return snapshot.array
 
     def export_array(self, buffer: Buffer) -> np.ndarray:
         return self.device.read(buffer)

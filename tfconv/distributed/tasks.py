@@ -1,99 +1,91 @@
-"""Dask's tasks for one result: cutting halos from chunks, and computing tiles."""
+"""Dask's arrays for some results: a task for each tile, and tree sums."""
 
 from __future__ import annotations
 
-import bisect
+import collections
 import functools
-import itertools
+import operator
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import dask.array as da
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 
-from tfconv.distributed import boxes
-from tfconv.distributed.boxes import Box
-from tfconv.distributed.chunks import edges_for, edges_of
-from tfconv.distributed.tiling import Tiling
-from tfconv.graph.arrays import as_array
-from tfconv.graph.spec import known
+from tfconv.distributed.boxes import Box, grid
+from tfconv.distributed.chunks import Chunking, Edges
+from tfconv.distributed.halos import Reader
+from tfconv.distributed.tiling import Boxes, Tiling
+from tfconv.graph.arrays import accumulator_dtype
 from tfconv.graph.tensor import Tensor
-from tfconv.ops.convolution import ConvBackpropFilter
+from tfconv.ops.array import widened
+
+_Place = tuple[int, ...]
 
 
-def tiled(result: Tensor, arrays: Mapping[Tensor, Any], settings: tuple[str, str]) -> Any:
-    """A Dask array with a task for each tile. A filter gradient has one for each tile of dy."""
-    tiling, name = Tiling(result, arrays), f"tfconv-{uuid.uuid4().hex}"
-    is_sum, shape = isinstance(result.op, ConvBackpropFilter), known(result.spec.shape)
-    edges = edges_for(tiling, arrays, result.node.inputs[2] if is_sum else result)
+def tile_edges(result: Tensor, chunking: Chunking) -> Edges:
+    return chunking.sums[result][1] if result in chunking.sums else chunking.edges(result)
+
+
+def tiled(tiling: Tiling, arrays: Mapping[Tensor, Any], chunking: Chunking) -> list[Any]:
+    """A Dask array for each result. Tiles at the same place on the split axes share a task."""
+    token = uuid.uuid4().hex
+    name, graph_key = f"tfconv-tile-{token}", f"tfconv-graph-{token}"
+    tiles: dict[_Place, list[Box | None]]
+    tiles = collections.defaultdict(lambda: [None] * len(tiling.results))
+    takers: list[dict[_Place, Any]] = []
+    for number, result in enumerate(tiling.results):
+        edges = tile_edges(result, chunking)
+        takers.append({})
+        for place, box in grid(edges):
+            shared = (0, *(n for n, each in zip(place, edges, strict=True) if len(each) > 2))
+            position = len(tiling.results) - tiles[shared].count(None)
+            takers[-1][place] = operator.getitem, (name, *shared), position
+            tiles[shared][number] = box
+
     # One key for the graph, so that it travels to each worker once.
-    tasks: dict[Any, Any] = {f"graph-{name}": tiling}
-
-    def task(box: Box) -> tuple[Any, ...]:
-        if not all(box):
-            return (
-                functools.partial(np.zeros, shape if is_sum else boxes.sizes(box), result.dtype),
-            )
-        operands = []
-        for source, cells in tiling.tile(box).reads:
-            pieces = _pieces(arrays[source], cells, f"piece-{name}", tasks)
-            assemble = functools.partial(_assembled, boxes.sizes(cells), list(pieces.values()))
-            operands.append((assemble, *pieces))
-        return functools.partial(_compute, box, settings, is_sum), f"graph-{name}", *operands
-
-    places = dict(boxes.grid(edges))
-    chunks = [np.diff(each).tolist() for each in edges]
-    if is_sum:  # the parts lie one after another on the first axis
-        places = {(n, *[0] * len(shape[1:])): box for n, box in enumerate(places.values())}
-        chunks = [[shape[0]] * len(places), *([n] for n in shape[1:])]
-    for place, box in places.items():
-        tasks[name, *place] = task(box)
+    tasks: dict[Any, Any] = {graph_key: tiling}
+    readers = {t: Reader(arrays[t], f"tfconv-halo-{token}", tasks) for t in tiling.sources}
+    for shared, boxes in tiles.items():
+        operands = [readers[source].task(cells) for source, cells in tiling.tile(boxes).reads]
+        tasks[name, *shared] = functools.partial(_compute, boxes), graph_key, *operands
     graph = HighLevelGraph.from_collections(name, tasks, [arrays[t] for t in tiling.sources])
-    array = da.Array(graph, name, tuple(map(tuple, chunks)), dtype=result.dtype)
-    return (
-        array.reshape(len(places), *shape).sum(0, np.float64).astype(result.dtype)
-        if is_sum
-        else array
-    )
+
+    results = []
+    for result, by_place in zip(tiling.results, takers, strict=True):
+        chunks = [tuple(np.diff(each).tolist()) for each in chunking.edges(result)]
+        if result in chunking.sums:
+            parts = _stacked(by_place, chunking.sums[result][0].kept, result.ndim)
+            count = 1 + max(place[0] for place in parts)
+            array = _array(graph, name, parts, [(1,) * count, *chunks], widened(result).dtype)
+            results.append(array.sum(0, accumulator_dtype(array.dtype)).astype(result.dtype))
+        else:
+            results.append(_array(graph, name, by_place, chunks, result.dtype))
+    return results
 
 
-def _pieces(array: Any, box: Box, name: str, tasks: dict[Any, Any]) -> dict[Any, tuple[slice, ...]]:
-    """Adds tasks that cut a box's cells from each chunk. Gives their keys, and where each goes."""
-    edges = edges_of(array)
-    spans = [
-        range(bisect.bisect_right(cuts, cells.start) - 1, bisect.bisect_left(cuts, cells.stop))
-        for cuts, cells in zip(edges, box, strict=True)
-    ]
-    pieces = {}
-    for place in itertools.product(*spans):
-        chunk = tuple(range(cuts[n], cuts[n + 1]) for cuts, n in zip(edges, place, strict=True))
-        common, key = tuple(map(boxes.overlap, chunk, box)), (array.name, *place)
-        if common != chunk:
-            cut = functools.partial(_copied, boxes.within(common, chunk))
-            tasks[key := (name, len(tasks))] = (cut, (array.name, *place))
-        pieces[key] = boxes.within(common, box)
-    return pieces
+def _stacked(
+    parts: Mapping[_Place, Any], kept: Sequence[int | None], ndim: int
+) -> dict[_Place, Any]:
+    """The parts that add up to each chunk of a sum, one after another on a new first axis."""
+    counts, stacked = collections.Counter[_Place](), {}
+    for of_terms, task in parts.items():
+        numbers = dict(zip(kept, of_terms, strict=True))
+        place = tuple(numbers.get(axis, 0) for axis in range(ndim))
+        stacked[counts[place], *place] = operator.getitem, task, None
+        counts[place] += 1
+    return stacked
 
 
-def _copied(index: tuple[slice, ...], chunk: np.ndarray) -> np.ndarray:
-    """A view would keep the whole chunk in memory."""
-    return as_array(chunk, "a chunk")[index].copy()
+def _array(
+    graph: Any, tiles: str, by_place: Mapping[_Place, Any], chunks: Sequence[Any], dtype: np.dtype
+) -> Any:
+    name = f"tfconv-{uuid.uuid4().hex}"
+    layer = {(name, *place): task for place, task in by_place.items()}
+    whole = HighLevelGraph({**graph.layers, name: layer}, {**graph.dependencies, name: {tiles}})
+    return da.Array(whole, name, tuple(chunks), dtype=dtype)
 
 
-def _assembled(
-    shape: list[int], places: list[tuple[slice, ...]], *pieces: np.ndarray
-) -> np.ndarray:
-    if len(pieces) == 1:
-        return pieces[0]
-    array = np.empty(shape, pieces[0].dtype)
-    for place, piece in zip(places, pieces, strict=True):
-        array[place] = as_array(piece, "a chunk")
-    return array
-
-
-def _compute(
-    box: Box, settings: tuple[str, str], is_part: bool, tiling: Tiling, *arrays: np.ndarray
-) -> np.ndarray:
-    return tiling.compute(box, settings, *arrays, is_part=is_part)
+def _compute(boxes: Boxes, tiling: Tiling, *arrays: np.ndarray) -> list[np.ndarray]:
+    return tiling.compute(boxes, *arrays)

@@ -9,11 +9,19 @@ from tfconv.graph.arrays import as_integer
 from tfconv.graph.errors import ArgumentError
 
 
+def check_settings(kind: str, engine: str, algorithm: str) -> None:
+    if algorithm not in ("auto", "direct"):
+        raise ArgumentError(f"{kind}: algorithm must be 'auto' or 'direct', not {algorithm!r}")
+    if engine not in ("cpu", "cuda", "numpy"):
+        raise ArgumentError(
+            f"{kind}: engine {engine!r} is not available; use 'cpu', 'cuda' or 'numpy'"
+        )
+
+
 def create_engine(name: str, threads: int | None, algorithm: str) -> Engine:
     if threads is not None and (threads := as_integer(threads, "Session: threads")) < 1:
         raise ArgumentError(f"Session: threads must be at least 1, or None for all, not {threads}")
-    if algorithm not in ("auto", "direct"):
-        raise ArgumentError(f"Session: algorithm must be 'auto' or 'direct', not {algorithm!r}")
+    check_settings("Session", name, algorithm)
     if name == "numpy":
         return NumpyEngine()
     if name == "cpu":
@@ -22,9 +30,6 @@ def create_engine(name: str, threads: int | None, algorithm: str) -> Engine:
             from tfconv.engines.cpu import CpuEngine
 
         return CpuEngine(threads, algorithm)
-    if name == "cuda":
-        with no_fork:
-            from tfconv.engines.cuda import CudaEngine, gpu
-
-        return CudaEngine(gpu.current(), algorithm)
-    raise ArgumentError(f"Session: engine {name!r} is not available; use 'cpu', 'cuda' or 'numpy'")
+    with no_fork:
+        from tfconv.engines.cuda import CudaEngine, gpu
+    return CudaEngine(gpu.current(), algorithm)

@@ -17,7 +17,7 @@ from tfconv.ops.array import as_floating, shape
 from tfconv.ops.elementwise import where
 from tfconv.ops.folding import sizes_of
 from tfconv.ops.shaping import identity
-from tfconv.ops.sources import TensorLike
+from tfconv.ops.sources import TensorLike, constant
 from tfconv.ops.training import in_training
 
 # The constants of SplitMix64: its increment, and the (shift, multiplier) rounds of its mixer.
@@ -39,8 +39,8 @@ def splitmix64(seed: int, counters: np.ndarray) -> np.ndarray:
 class RandomUniform(Op):
     """float32 numbers in [0, 1) that depend only on the seed, the step and the cell's position.
 
-    The operands are the result's sizes and, optionally, a 0-d int64 that is added to the step.
-    `evaluate` also takes the session's step, another such.
+    The operands are the result's sizes and two 0-d int64s: one is added to the step, and the other
+    to each position. `evaluate` also takes the session's step, a third such.
     """
 
     seed: int
@@ -61,8 +61,9 @@ class RandomUniform(Op):
         return (Spec(np.dtype(np.float32), sizes_of(operands[0], "random_uniform: shape")),)
 
     def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
-        sizes, step = operands[0].tolist(), sum(map(int, operands[1:])) % 2**64
-        bits = splitmix64(self.key(step), np.arange(math.prod(sizes), dtype=np.uint64))
+        sizes, offset, first, step = (operand.tolist() for operand in operands)
+        positions = np.arange(first, first + math.prod(sizes), dtype=np.uint64)
+        bits = splitmix64(self.key((step + offset) % 2**64), positions)
         whole = (bits >> np.uint64(64 - UNIFORM_BITS)).astype(np.float32)
         return ((whole * 2.0**-UNIFORM_BITS).reshape(sizes),)
 
@@ -87,6 +88,10 @@ def dropout(
     return dropped(tensor, rate, seed, name=name)
 
 
-def dropped(x: Tensor, rate: float, seed: int, *key: Tensor, name: str | None = None) -> Tensor:
-    uniform = apply(RandomUniform(seed % 2**64), [shape(x), *key]).output()
+def dropped(
+    x: Tensor, rate: float, seed: int, key: Tensor | None = None, name: str | None = None
+) -> Tensor:
+    zero = constant(np.int64(0))
+    operands = [shape(x), zero if key is None else key, zero]
+    uniform = apply(RandomUniform(seed % 2**64), operands).output()
     return in_training(where(uniform < rate, 0, x * (1 / (1 - rate))), x, name=name)

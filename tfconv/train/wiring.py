@@ -45,6 +45,7 @@ class Wiring:
         models = sorted(map(variables_behind.__getitem__, called), key=len, reverse=True)
         loose = [node.output() for node in nodes if type(node.op) is Variable]
         self.variables = named_variables([models, loose])
+        self.trainable = list(filter(is_trainable, self.variables.values()))
         # A frozen layer's statistics are behind a stopped gradient.
         tracked = (s for s in statistics_of(nodes) if type(s.variable.op) is Variable)
         # Linked graphs may each have a copy of one use of a layer, under the same name.
@@ -144,17 +145,16 @@ class Wiring:
         key = frozenset(seeded), tuple(of)
         return self._passes.get(key) or self._passes.put(key, self._differentiate(*key))
 
-    def _differentiate(self, seeded: Collection[str], of: Sequence[Tensor]) -> Backward:
+    def targets(self, seeded: Collection[str]) -> list[tuple[Tensor, Tensor | None]]:
+        """The results that gradients start from, each with its seed, or None for ones."""
         names = [name for name in self.results if name == LOSS or name in seeded]
         if not names:
             raise tc.ArgumentError("the graph has no loss, so it needs output_gradients")
-        trainable = [variable for variable in self.variables.values() if is_trainable(variable)]
-        totals = backpropagate(
-            [self.results[name] for name in names],
-            [*trainable, *of],
-            [self.seeds[name] if name in seeded else None for name in names],
-            cut=self._fed,
-        )
+        return [(self.results[n], self.seeds[n] if n in seeded else None) for n in names]
+
+    def _differentiate(self, seeded: Collection[str], of: Sequence[Tensor]) -> Backward:
+        (results, seeds), trainable = zip(*self.targets(seeded), strict=True), self.trainable
+        totals = backpropagate(results, [*trainable, *of], seeds, cut=self._fed)
         parameters = {variable: totals[variable] for variable in trainable if variable in totals}
         others = [totals[tensor] if tensor in totals else tc.zeros_like(tensor) for tensor in of]
         kept = {tensor: tensor for tensor in self._forward}

@@ -63,7 +63,7 @@ def plan(
                 shape, axis, math.prod(known(operands[1].shape)), dtype, scatter=True
             )
         case RandomUniform(seed):
-            return random.uniform(seed, math.prod(shape), len(operands))
+            return random.uniform(seed, math.prod(shape))
         case Transpose() | BroadcastTo() | Slice() | Concat() | Pad() if (
             dtype.itemsize in moves.ITEMSIZES
         ):

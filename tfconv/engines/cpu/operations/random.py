@@ -8,18 +8,16 @@ import numpy as np
 from tfconv.engines.correlation import SINGLE
 from tfconv.engines.cpu.codegen import INDEX, Function, Int, Pointer, Routine, Vec
 from tfconv.engines.cpu.job import Stage, Table
-from tfconv.engines.cpu.pool import array
+from tfconv.engines.cpu.pool import ARRAYS
 from tfconv.engines.cpu.work import Work
 from tfconv.ops.random import INCREMENT, ROUNDS, UNIFORM_BITS
 
 _CELLS_PER_TASK = 8192
 
 
-def uniform(seed: int, size: int, operands: int) -> Work:
-    """The operands are the sizes, an optional offset to the step, and the step."""
-    table, tasks = Table.of([_signed(seed), size, operands - 2]), -(-size // _CELLS_PER_TASK)
-    arrays = (array(1), array(operands - 1), array(operands))
-    return Work("generated", [Stage(_Uniform(), table, arrays, tasks, 3 * size)], operands)
+def uniform(seed: int, size: int) -> Work:
+    table, tasks = Table.of([_signed(seed), size]), -(-size // _CELLS_PER_TASK)
+    return Work("generated", [Stage(_Uniform(), table, (ARRAYS,), tasks, 3 * size)], operands=4)
 
 
 def _signed(bits: int) -> int:
@@ -35,14 +33,12 @@ def _splitmix64(seed: Vec, counters: Vec) -> Vec:
 
 @attrs.frozen(cache_hash=True)
 class _Uniform(Routine):
-    def emit(
-        self, k: Function, table: Pointer, task: Int, _: Pointer,
-        offset: Pointer, step: Pointer, result: Pointer,
-    ) -> None:  # fmt: skip
-        counter = (step[0] + offset[0] * table[2]).splat(1, INDEX)
+    def emit(self, k: Function, table: Pointer, task: Int, _: Pointer, arrays: Pointer) -> None:
+        offset, first, step, result = (arrays[number].pointer() for number in range(1, 5))
+        counter = (step[0] + offset[0]).splat(1, INDEX)
         key, start = _splitmix64(table.load(1), counter), task * _CELLS_PER_TASK
         for lanes, cell in k.vectors((table[1] - start).min(_CELLS_PER_TASK), (8, 1)):
-            counters = (start + cell).splat(lanes, INDEX) + k.vector(range(lanes), INDEX)
+            counters = (first[0] + start + cell).splat(lanes, INDEX) + k.vector(range(lanes), INDEX)
             whole = _splitmix64(key.shuffle([0] * lanes), counters) >> 64 - UNIFORM_BITS
             fraction = whole.astype(np.dtype(np.int32)).to_float(SINGLE) * 2.0**-UNIFORM_BITS
             (result.of(SINGLE) + (start + cell)).store(fraction)

@@ -66,7 +66,7 @@ def evaluate(
 
 def uniform(work: Work, seed: int) -> None:
     """The same numbers as `RandomUniform.evaluate`."""
-    (result,), steps = work.results, work.operands[1:]
+    (result,) = work.results
     with cellwise(work, "random", result.cells) as (k, _, index, live):
 
         def unsigned(number: int) -> Value:
@@ -78,6 +78,7 @@ def uniform(work: Work, seed: int) -> None:
                 state = (state ^ (state >> shift)) * unsigned(multiplier)
             return state
 
-        step = sum((k.load(each, 0).to(UINT64) for each in steps), unsigned(0))
-        bits = generated(generated(unsigned(seed), step), index) >> 64 - random.UNIFORM_BITS
+        offset, first, step = (k.load(each, 0).to(UINT64) for each in work.operands[1:])
+        key = generated(unsigned(seed), step + offset)
+        bits = generated(key, first + index.to(UINT64)) >> 64 - random.UNIFORM_BITS
         k.store(result, index, bits.to(SINGLE) * 2.0**-random.UNIFORM_BITS, live)

@@ -19,6 +19,10 @@ from tfconv.graph.errors import DTypeError, Error
 
 PathLike = str | os.PathLike[str]
 
+# Besides its own error, safetensors passes on NumPy's for a dtype or a shape that NumPy lacks.
+# The last two also come from JSON.
+_UNREADABLE = (safetensors.SafetensorError, AttributeError, TypeError, ValueError, RecursionError)
+
 
 class InvalidFileError(Error, ValueError):
     """A file is damaged, is of another kind, or does not fit what it is loaded into."""
@@ -46,6 +50,8 @@ class Format(NamedTuple):
 
     name: str
     version: int
+    # What the details must have.
+    keys: tuple[str, ...]
 
     def write(self, path: PathLike, arrays: Mapping[str, np.ndarray], details: Any) -> None:
         text = json.dumps(details)
@@ -58,20 +64,28 @@ class Format(NamedTuple):
         with replacing(Path(path)) as file:
             file.write(contents)
 
-    def read(self, path: PathLike) -> tuple[dict[str, np.ndarray], Any]:
+    def read(self, path: PathLike) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         Path(path).open("rb").close()  # for the system's own error, which names the path
         try:
             with safetensors.safe_open(path, "numpy") as file:
                 metadata = file.metadata() or {}
                 self._check_kind(path, metadata)
                 arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        except (safetensors.SafetensorError, TypeError) as error:
+            text = metadata.get("details", "")
+            if metadata.get("crc32") != _checksum(arrays, text):
+                raise InvalidFileError(
+                    f"{path} is damaged: its contents do not match their checksum"
+                )
+            details = json.loads(text)
+        except InvalidFileError:
+            raise
+        except _UNREADABLE as error:
             raise InvalidFileError(
                 f"{path} is damaged, or is no safetensors file: {error}"
             ) from None
-        if metadata.get("crc32") != _checksum(arrays, metadata.get("details", "")):
-            raise InvalidFileError(f"{path} is damaged: its contents do not match their checksum")
-        return arrays, json.loads(metadata["details"])
+        if not isinstance(details, dict) or not details.keys() >= set(self.keys):
+            raise InvalidFileError(f"{path} is damaged: its details must have {list(self.keys)}")
+        return arrays, details
 
     def _check_kind(self, path: PathLike, metadata: Mapping[str, str]) -> None:
         if (found := metadata.get("format")) != self.name:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -18,7 +18,13 @@ from tfconv.nn.layer import Layer, joined
 from tfconv.nn.recurrent import LSTM
 from tfconv.session import session_or_default
 
-FORMAT = Format("tfconv layer", 1)
+FORMAT = Format("tfconv layer", 1, ("layer", "input"))
+
+# A few bytes can describe any amount of work: a layer that calls another twice, forty times over.
+_MOST_STEPS = 20_000
+# Building a layer makes a bias with a value for each of these.
+_MOST_FEATURES = 2**26
+_FEATURE_SETTINGS = ("features", "hidden", "channel_multiplier")
 
 _LAYERS: dict[str, type[Layer]] = {
     kind.__name__: kind
@@ -46,6 +52,7 @@ def save(
     values = session_or_default(session).read(list(variables.values())) if weights else []
     spec = layer.built.first_input
     details = {"layer": _described(layer, []), "input": spec and [spec.dtype.name, spec.shape]}
+    _measured(details["layer"], {})
     FORMAT.write(path, dict(zip(variables, values, strict=True)), details)
 
 
@@ -53,14 +60,20 @@ def load(path: PathLike) -> Layer:
     """The saved layer. Its variables start from the saved weights, or else as a new layer's do."""
     arrays, details = FORMAT.read(path)
     try:
-        layer: Layer = _restored(details["layer"], [])
+        _measured(details["layer"], {})
+        if not isinstance(layer := _restored(details["layer"], []), Layer):
+            raise TypeError(f"it holds a {type(layer).__name__}")
         parts = dict(layer.walk())
         for key, array in arrays.items():
             owner, _, name = key.rpartition("/")
             parts[owner].built.presets[name] = array
         if details["input"]:
             layer(tc.placeholder(*details["input"]))
-    except (tc.Error, LookupError, TypeError) as error:
+    except RecursionError:
+        raise InvalidFileError(f"{path} has layers that are nested too deeply") from None
+    except MemoryError as error:
+        raise tc.OutOfMemoryError(f"{path} describes a layer that is too large: {error}") from None
+    except (tc.Error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise InvalidFileError(f"{path} does not describe a layer: {error!r}") from None
     unused = arrays.keys() ^ layer.variables.keys() if arrays else set()
     unused.update(joined(at, name) for at, part in layer.walk() for name in part.built.presets)
@@ -105,6 +118,36 @@ def _settings(layer: Layer) -> dict[str, Any]:
     if isinstance(layer, Convolution):
         settings |= {"weights": None, "bias": layer.has_bias}
     return settings
+
+
+class _Size(NamedTuple):
+    steps: int = 0
+    features: int = 0
+
+
+def _measured(value: Any, seen: dict[int, _Size]) -> _Size:
+    """What building a description takes, with a shared layer counted at each use. It is bounded."""
+    if isinstance(value, list):
+        parts = [_measured(item, seen) for item in value]
+    elif not isinstance(value, dict) or "enum" in value:
+        return _Size()
+    elif "same_as" in value:
+        return seen[value["same_as"]]
+    else:
+        settings = value["settings"]
+        counts = {name: max(each, 0) for name, each in settings.items() if isinstance(each, int)}
+        copies = counts.get("layers") or 1  # of an LSTM
+        features = sum(counts.get(name, 0) for name in _FEATURE_SETTINGS)
+        parts = [_Size(copies, copies * features), _measured(list(settings.values()), seen)]
+    size = _Size(sum(part.steps for part in parts), sum(part.features for part in parts))
+    if size.steps > _MOST_STEPS or size.features > _MOST_FEATURES:
+        raise tc.ArgumentError(
+            f"a layer's file holds at most {_MOST_STEPS} layers and functions, with "
+            f"{_MOST_FEATURES} features in all; a checkpoint has no such limit"
+        )
+    if isinstance(value, dict) and "function" not in value:
+        seen[len(seen)] = size
+    return size
 
 
 def _restored(value: Any, seen: list[Layer]) -> Any:

@@ -8,12 +8,14 @@ import numpy as np
 
 from tfconv.files import Format, InvalidFileError, PathLike
 from tfconv.graph.errors import ArgumentError, ArgumentTypeError
+from tfconv.graph.spec import Spec
 from tfconv.graph.tensor import Tensor
+from tfconv.nn.layer import weights_dtype
 from tfconv.session import Session
 from tfconv.train.naming import Variables, named_variables
 from tfconv.train.optimizers import Optimizer, is_trainable
 
-FORMAT = Format("tfconv checkpoint", 1)
+FORMAT = Format("tfconv checkpoint", 1, ("random_step", "optimizer"))
 
 _MODEL, _OPTIMIZER = "variables/", "optimizer/"
 _MOST_LISTED = 8
@@ -40,7 +42,8 @@ def load_checkpoint(
     Without an `optimizer`, the saved one's state is left aside.
     """
     arrays, details = FORMAT.read(path)
-    named = named_variables(model)
+    named, slotted = named_variables(model), []
+    specs = {key: each.spec for key, each in _contents(session, named, optimizer).items()}
     if optimizer is None:
         arrays = {key: array for key, array in arrays.items() if key.startswith(_MODEL)}
     elif details["optimizer"] != type(optimizer).__name__:
@@ -49,17 +52,31 @@ def load_checkpoint(
             f"{type(optimizer).__name__}; leave the optimizer out to load the model alone"
         )
     else:
-        # Slots are made by the first `minimize`, which may be yet to come.
-        with_slots = {key.rpartition("/")[0] for key in arrays}
+        # Slots are made by the first `minimize`, which may be yet to come. A file that is refused
+        # must not make them.
+        owners = {key.rpartition("/")[0] for key in arrays}
         for name, variable in named.items():
-            if _OPTIMIZER + name in with_slots and is_trainable(variable):
-                optimizer.slots(variable)
-    variables = _contents(session, named, optimizer)
-    if faults := _mismatches(arrays, variables):
+            if _OPTIMIZER + name in owners and is_trainable(variable):
+                slotted.append(variable)
+                spec = Spec(weights_dtype(variable), variable.spec.shape)
+                specs |= {f"{_OPTIMIZER}{name}/{slot}": spec for slot in optimizer.slot_names}
+    if faults := _mismatches(arrays, specs):
         more = f"; and {len(faults) - _MOST_LISTED} more" if len(faults) > _MOST_LISTED else ""
         raise InvalidFileError(f"{path} does not fit: {'; '.join(faults[:_MOST_LISTED])}{more}")
-    session.write({variable: arrays[key] for key, variable in variables.items()})
-    session.step = details["random_step"]
+    earlier_step = session.step
+    try:
+        session.step = details["random_step"]
+    except (ArgumentError, ArgumentTypeError) as error:
+        raise InvalidFileError(f"{path} is damaged: its random_step is refused ({error})") from None
+    try:
+        if optimizer:
+            for variable in slotted:
+                optimizer.slots(variable)
+        variables = _contents(session, named, optimizer)
+        session.write({variable: arrays[key] for key, variable in variables.items()})
+    except Exception:
+        session.step = earlier_step
+        raise
 
 
 def _contents(
@@ -75,13 +92,11 @@ def _contents(
     }
 
 
-def _mismatches(arrays: Mapping[str, np.ndarray], variables: Mapping[str, Tensor]) -> list[str]:
-    faults = [f"it lacks {key!r}" for key in variables if key not in arrays]
+def _mismatches(arrays: Mapping[str, np.ndarray], specs: Mapping[str, Spec]) -> list[str]:
+    faults = [f"it lacks {key!r}" for key in specs if key not in arrays]
     for key, array in arrays.items():
-        if key not in variables:
+        if key not in specs:
             faults.append(f"nothing here takes its {key!r}")
-        elif (array.dtype, array.shape) != variables[key].spec[:2]:
-            faults.append(
-                f"its {key!r} is {array.dtype}{list(array.shape)}, not {variables[key].spec}"
-            )
+        elif (array.dtype, array.shape) != specs[key][:2]:
+            faults.append(f"its {key!r} is {array.dtype}{list(array.shape)}, not {specs[key]}")
     return faults

@@ -9,3 +9,8 @@ class InvalidModelError(Error, ValueError):
 
 class UnsupportedError(Error, NotImplementedError):
     """The model or graph is valid, but uses something that the other side lacks."""
+
+
+# What building an op raises when a damaged node has the wrong number, kind or range of operands or
+# attributes. Neither format's own rules cover those.
+MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)

@@ -15,8 +15,9 @@ from tfconv.graph.spec import is_known
 from tfconv.graph.tensor import Node, Tensor, ordered
 from tfconv.interop.errors import UnsupportedError
 from tfconv.interop.graphdef.export_rules import closer_to_native
-from tfconv.interop.graphdef.messages import LARGEST_MESSAGE, attribute_message
+from tfconv.interop.graphdef.messages import attribute_message
 from tfconv.interop.graphdef.native import Alias, Native, native_constant, native_identity
+from tfconv.interop.limits import LARGEST_MESSAGE
 from tfconv.nesting import flatten
 from tfconv.ops.sources import Placeholder
 from tfconv.ops.state import variables_of

@@ -25,7 +25,7 @@ from tfconv.ops.sources import constant, placeholder
 from tfconv.ops.tables import Range
 
 # A tiny file can declare a huge constant. Past this many repeated cells, only a run makes them.
-_MOST_REPEATS = 2**16
+_MOST_REPEATS = 2**10
 _INT32 = np.dtype(np.int32)
 
 
@@ -84,16 +84,11 @@ def _slice(attributes: Attributes, x: Tensor, begin: Tensor, size: Tensor) -> Te
     return slice_axes(x, begin, where(size < 0, shape(x), begin + size), range(x.ndim))
 
 
-def _count(attributes: Attributes, name: str) -> int:
-    """How many outputs a node has, which a damaged file could make endless."""
-    count: int = attributes[name]
-    if not 0 <= count <= _MOST_REPEATS:
-        raise InvalidModelError(f"its {name} is {count}, not from 0 to {_MOST_REPEATS}")
-    return count
-
-
 def _unpack(attributes: Attributes, x: Tensor) -> list[Tensor]:
-    return [gather(x, part, attributes.get("axis", 0)) for part in range(_count(attributes, "num"))]
+    axis, count = attributes.get("axis", 0), attributes["num"]
+    if x.spec.shape[axis] not in (None, count):
+        raise InvalidModelError(f"its num is {count}, unlike axis {axis} of {x.spec}")
+    return [gather(x, part, axis) for part in range(count)]
 
 
 def _gather(attributes: Attributes, x: Tensor, indices: Tensor, axis: Tensor) -> Tensor:
@@ -182,9 +177,7 @@ RULES: dict[str, Rule] = {
     "Slice": _slice,
     "SpaceToBatchND": _space_to_batch,
     "SpaceToDepth": _space_to_depth,
-    "Split": lambda attributes, axis, x: split(
-        x, _count(attributes, "num_split"), fixed(axis, "axis")
-    ),
+    "Split": lambda attributes, axis, x: split(x, attributes["num_split"], fixed(axis, "axis")),
     "SplitV": lambda attributes, x, sizes, axis: split(
         x, entries(sizes, "size_splits"), fixed(axis, "axis")
     ),

@@ -9,7 +9,7 @@ import attrs
 
 from tfconv.graph.errors import ArgumentError, ArgumentTypeError, Error, OutOfMemoryError
 from tfconv.graph.tensor import Tensor, renamed
-from tfconv.interop.errors import InvalidModelError, UnsupportedError
+from tfconv.interop.errors import MALFORMED, InvalidModelError, UnsupportedError
 from tfconv.interop.graphdef import import_arrays, import_layers, import_math
 from tfconv.interop.graphdef.operands import Attributes
 from tfconv.interop.graphdef.reading import (
@@ -20,6 +20,7 @@ from tfconv.interop.graphdef.reading import (
     read_nodes,
     tensor_name,
 )
+from tfconv.interop.limits import check_possible
 from tfconv.ops.array import as_tensor
 from tfconv.ops.shaping import identity
 from tfconv.ops.sources import TensorLike, constant
@@ -29,8 +30,9 @@ RULES = import_arrays.RULES | import_layers.RULES | import_math.RULES
 _VARIABLE_OPS = frozenset({"ReadVariableOp", "VarHandleOp", "Variable", "VariableV2"})
 _NEVER_OUTPUTS = frozenset({"Assert", "NoOp"})
 _SOURCES = frozenset({"Const", "Placeholder"})
-# What a rule raises when a damaged node has the wrong number or kind of inputs or attributes.
-_MALFORMED = (Error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+# The attribute that counts the outputs of each op that has as many as it asks for.
+_OUTPUT_COUNTS = {"Split": "num_split", "Unpack": "num"}
+_MOST_UNREAD_OUTPUTS = 2**14
 
 
 @attrs.frozen(eq=False)
@@ -60,6 +62,7 @@ def load(
     wanted = [_checked_name(name, nodes, "outputs") for name in outputs or _final_nodes(nodes)]
     order = in_build_order(nodes, wanted, given)
     _check_supported(order)
+    _check_output_counts(order, sum(len(node.input) for node in nodes.values()))
     tensors = {name: _given(nodes[producer(name)], name, value) for name, value in given.items()}
     for node in order:
         for name, tensor in _build(node, tensors).items():
@@ -102,6 +105,20 @@ def _check_supported(nodes: Sequence[Any]) -> None:
         raise UnsupportedError(f"the graph has ops that tfconv lacks ({advice}):{listed}")
 
 
+def _check_output_counts(nodes: Sequence[Any], reads: int) -> None:
+    """A few bytes can ask for any number of outputs, but it takes more to read each."""
+    left = reads + _MOST_UNREAD_OUTPUTS
+    for node in nodes:
+        if (name := _OUTPUT_COUNTS.get(node.op)) and name in node.attr:
+            count = node.attr[name].i
+            left -= count
+            if count < 0 or left < 0 or node.attr[name].WhichOneof("value") != "i":
+                raise InvalidModelError(
+                    f"node {node.name!r} ({node.op}) has {name} {count}; that must be a count, and "
+                    f"a graph can have at most {_MOST_UNREAD_OUTPUTS} outputs that nothing reads"
+                )
+
+
 def _given(node: Any, name: str, value: TensorLike) -> Tensor:
     if node.op == "Placeholder" and not isinstance(value, Tensor):
         return constant(value, Attributes(node)["dtype"])
@@ -121,10 +138,11 @@ def _build(node: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         results = RULES[node.op](Attributes(node), *operands)
         if not isinstance(results, Tensor):
             return {tensor_name(f"{node.name}:{i}"): each for i, each in enumerate(results)}
+        check_possible(results.spec, "its result")
         # A tensor of its own for each node, so that feeding one leaves the others alone.
         is_operand = any(results is operand for operand in operands)
         return {node.name: (identity if is_operand else renamed)(results, node.name)}
     except (UnsupportedError, OutOfMemoryError) as error:
         raise type(error)(f"{where}: {error}") from None
-    except _MALFORMED as error:
+    except (Error, *MALFORMED) as error:
         raise InvalidModelError(f"{where} is not valid: {error}") from error

@@ -8,12 +8,9 @@ from typing import Any
 import numpy as np
 from tensorboard.compat.proto import attr_value_pb2, tensor_pb2, tensor_shape_pb2, types_pb2
 
-from tfconv.graph.memory import memory_limit, out_of_memory
-from tfconv.graph.spec import Shape, is_known
+from tfconv.graph.spec import Shape, Spec, is_known
 from tfconv.interop.errors import InvalidModelError, UnsupportedError
-
-# Protocol buffers cannot be larger.
-LARGEST_MESSAGE = 2**31 - 1
+from tfconv.interop.limits import check_storable
 
 # For each dtype, its code and the field that lists its values when they are not stored as bytes.
 _STORAGE = {
@@ -102,11 +99,10 @@ def attribute_value(message: Any) -> Any:
 def stored_cells(message: Any) -> tuple[np.ndarray, tuple[int, ...]]:
     """A tensor's leading cells and its shape. The last of those cells repeats to fill the rest."""
     dtype, shape = dtype_of(message.dtype), shape_of(message.tensor_shape)
-    if not is_known(shape) or any(size < 0 for size in shape):
-        raise InvalidModelError(f"its tensor has the shape {shape}, which no array has")
-    count = math.prod(shape)
-    if (needed := count * dtype.itemsize) > memory_limit():
-        raise out_of_memory(f"its tensor has shape {list(shape)}, and", needed)
+    if not is_known(shape):
+        raise InvalidModelError("its tensor has an unknown rank or extent")
+    check_storable(spec := Spec(dtype, shape), "its tensor")
+    count, needed = math.prod(shape), spec.nbytes
     if content := message.tensor_content:
         if len(content) != needed:
             raise InvalidModelError(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tfconv.graph.spec import is_known
-from tfconv.graph.tensor import Tensor, ordered
+from tfconv.graph.tensor import Node, Tensor, ordered
 from tfconv.interop.errors import InvalidModelError, UnsupportedError
 from tfconv.interop.graphdef.messages import attribute_value
 from tfconv.ops.sources import Constant, Placeholder
@@ -17,6 +17,9 @@ from tfconv.session import Session
 
 # From a node's attributes and its inputs, its outputs.
 Rule = Callable[..., Tensor | Sequence[Tensor]]
+
+# Loading runs no more than arithmetic on shapes.
+_MOST_COMPUTED_BYTES = 2**15
 
 
 class Attributes:
@@ -48,13 +51,16 @@ def fixed(tensor: Tensor, what: str) -> Any:
         return tensor.op.snapshot.array.tolist()
     if is_known(tensor.spec.values):
         return tensor.spec.entries().tolist()
-    sources = (node.op for node in ordered([tensor.node]))
-    if not tensor.spec.may_hold_values or any(
-        isinstance(op, Placeholder | Variable) for op in sources
-    ):
+    if not tensor.spec.may_hold_values or not all(map(_is_cheap, ordered([tensor.node]))):
         raise UnsupportedError(f"its {what} must be a small constant; give it one with inputs=")
     with Session("numpy") as session:
         return session.run(tensor).tolist()
+
+
+def _is_cheap(node: Node) -> bool:
+    return not isinstance(node.op, Placeholder | Variable) and all(
+        is_known(spec.shape) and spec.nbytes <= _MOST_COMPUTED_BYTES for spec in node.specs
+    )
 
 
 def fixed_axes(tensor: Tensor) -> list[int]:

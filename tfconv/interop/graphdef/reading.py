@@ -12,7 +12,7 @@ from tensorboard.compat.proto import graph_pb2
 
 from tfconv.graph.errors import ArgumentTypeError
 from tfconv.interop.errors import InvalidModelError
-from tfconv.interop.graphdef.messages import LARGEST_MESSAGE
+from tfconv.interop.limits import LARGEST_MESSAGE
 
 # A path, a serialised GraphDef, or a message of tensorboard's class or of TensorFlow's.
 Source: TypeAlias = str | os.PathLike[str] | bytes | Message

@@ -13,8 +13,8 @@ from onnx.backend import base
 from tfconv.graph.cache import BoundedCache
 from tfconv.graph.errors import ArgumentError
 from tfconv.interop.errors import UnsupportedError
+from tfconv.interop.onnx.arrays import element_type_of
 from tfconv.interop.onnx.loading import Model, NotConstantError, load, required_inputs
-from tfconv.interop.onnx.reading import element_type_of
 from tfconv.interop.onnx.support import supported
 from tfconv.session import Session
 

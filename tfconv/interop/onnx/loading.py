@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
-from collections.abc import Mapping
-from pathlib import Path
+from collections import ChainMap, Counter
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -17,8 +16,10 @@ from tfconv.graph.arrays import as_array
 from tfconv.graph.snapshot import Snapshot
 from tfconv.graph.spec import Shape, compatible, is_known, known
 from tfconv.graph.tensor import Tensor, apply, ordered
-from tfconv.interop.errors import InvalidModelError, UnsupportedError
+from tfconv.interop.errors import MALFORMED, InvalidModelError, UnsupportedError
+from tfconv.interop.limits import check_possible
 from tfconv.interop.onnx import reading, support
+from tfconv.interop.onnx.arrays import ArrayReader, dtype_of
 from tfconv.interop.onnx.importers import CONVERTERS
 from tfconv.interop.onnx.importers.call import Call
 from tfconv.interop.onnx.parameters import Use, parameter_uses
@@ -60,7 +61,7 @@ def load(
     model, path = reading.read_model(path_or_model)
     model, opset = support.supported(model)
     uses = parameter_uses(model.graph) if trainable else {}
-    return _Importer(opset, path, uses).model(model.graph, inputs or {})
+    return _Importer(opset, ArrayReader(path), uses).model(model.graph, inputs or {})
 
 
 def required_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
@@ -72,13 +73,14 @@ def required_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
 class _Importer:
     """The state of one `load`. It is the `Context` of every converter."""
 
-    def __init__(self, opset: int, path: Path | None, uses: Mapping[Use, str]) -> None:
-        self.opset, self._path, self._uses = opset, path, uses
+    def __init__(self, opset: int, arrays: ArrayReader, uses: Mapping[Use, str]) -> None:
+        self.opset, self._arrays, self._uses = opset, arrays, uses
         self._scope: ChainMap[str, Tensor] = ChainMap()
         self._placeholders: dict[Tensor, str] = {}
         self._variables: dict[str, Tensor] = {}
 
     def model(self, graph: onnx.GraphProto, given: Mapping[str, TensorLike]) -> Model:
+        _check_distinct(each.name for each in graph.input)
         declared = {each.name: each for each in graph.input}
         required = [each.name for each in required_inputs(graph)]
         if unknown := [name for name in given if name not in declared]:
@@ -95,7 +97,7 @@ class _Importer:
 
     def constant(self, tensor: onnx.TensorProto) -> Tensor:
         # `tc.constant` would copy the array, which nothing else refers to.
-        snapshot = Snapshot(reading.read_array(tensor, self._path))
+        snapshot = Snapshot(self._arrays.read(tensor))
         return apply(Constant(snapshot), name=_node_name(tensor.name)).output()
 
     def value(self, tensor: Tensor, what: str) -> np.ndarray:
@@ -118,12 +120,13 @@ class _Importer:
         what = f"input {declared.name!r}"
         if declared.type.WhichOneof("value") not in ("tensor_type", None):
             raise UnsupportedError(f"{what} is not a plain tensor")
-        dtype = reading.dtype_of(declared.type.tensor_type.elem_type, what)
+        dtype = dtype_of(declared.type.tensor_type.elem_type, what)
         shape = _declared_shape(declared.type.tensor_type)
         if given is None:
             if shape is None:
                 raise UnsupportedError(f"{what} has no rank; give a placeholder for it in inputs=")
             placeholder = tc.placeholder(dtype, shape, _node_name(declared.name))
+            check_possible(placeholder.spec, what)
             self._placeholders[placeholder] = declared.name
             return placeholder
         if not isinstance(given, Tensor):
@@ -137,6 +140,7 @@ class _Importer:
     def _build(self, graph: onnx.GraphProto) -> list[Tensor]:
         if graph.sparse_initializer:
             raise UnsupportedError("the model has sparse weights, which tfconv lacks")
+        _check_distinct(each.name for each in graph.initializer)
         own = self._scope.maps[0]
         for weight in graph.initializer:
             if weight.name not in own:
@@ -176,17 +180,24 @@ class _Importer:
             with tc.name_scope(_node_name(node.name or node.output[0])):
                 results = CONVERTERS[node.op_type](call)
             results = [results] if isinstance(results, Tensor) else results
+            for result in results:
+                check_possible(result.spec, "its result")
             if lacking := [name for name in node.output[len(results) :] if name]:
                 raise UnsupportedError(f"tfconv cannot compute its outputs {lacking}")
         except tc.Error as error:
             error.args = (f"{support.describe(node)}: {error}",)
             raise
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-            # The schemas say nothing of ranks, lengths and ranges.
+        except MALFORMED as error:
             raise InvalidModelError(
                 f"{support.describe(node)}: its operands and attributes do not fit ({error!r})"
             ) from error
         return results
+
+
+def _check_distinct(names: Iterable[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise InvalidModelError(f"the model defines {name!r} twice")
 
 
 def _attributes(node: onnx.NodeProto, opset: int) -> dict[str, Any]:

@@ -13,6 +13,8 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 
 SMALLEST_LEFT_BYTES = 2**14
+# The location of a weight that is left in the model's own file. No other file has this name.
+MODEL_FILE = "\0"
 
 # Protobuf's wire types, and the bytes that the fixed ones take.
 _VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
@@ -30,7 +32,7 @@ def parse_outline(data: mmap.mmap) -> onnx.ModelProto:
                 if len(raw) < SMALLEST_LEFT_BYTES or tensor.data_location == tensor.EXTERNAL:
                     tensor.raw_data = data[raw.start : raw.stop]
                 else:
-                    mark_external(tensor, "", raw.start, len(raw))
+                    mark_external(tensor, MODEL_FILE, raw.start, len(raw))
     return model
 
 

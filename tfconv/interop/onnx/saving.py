@@ -15,9 +15,9 @@ import tfconv as tc
 from tfconv.files import replacing
 from tfconv.graph.names import UniqueNames
 from tfconv.graph.tensor import Tensor, ordered
+from tfconv.interop.onnx.arrays import element_type_of
 from tfconv.interop.onnx.exporters.emitting import IR_VERSION, OPSET
 from tfconv.interop.onnx.outline import mark_external
-from tfconv.interop.onnx.reading import element_type_of
 from tfconv.interop.onnx.translation import Translation
 from tfconv.nesting import Tensors, named_tensors
 from tfconv.ops.state import Variable

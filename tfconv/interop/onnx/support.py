@@ -6,9 +6,10 @@ import collections
 import functools
 
 import onnx
-from onnx import checker, defs, inliner
+from onnx import checker, defs
 
 from tfconv.interop.errors import InvalidModelError, UnsupportedError
+from tfconv.interop.onnx.functions import inlined
 from tfconv.interop.onnx.importers import CONVERTERS
 from tfconv.interop.onnx.reading import all_nodes
 
@@ -24,11 +25,7 @@ _DOMAINS = ("", "ai.onnx")
 
 def supported(model: onnx.ModelProto) -> tuple[onnx.ModelProto, int]:
     """The model with its functions inlined, and its opset. It raises unless every op is known."""
-    if model.functions:
-        try:
-            model = inliner.inline_local_functions(model)
-        except (RuntimeError, checker.ValidationError) as error:
-            raise InvalidModelError(f"the model's functions cannot be inlined: {error}") from None
+    model = inlined(model)
     opset = max((each.version for each in model.opset_import if each.domain in _DOMAINS), default=0)
     if opset > defs.onnx_opset_version():
         raise UnsupportedError(

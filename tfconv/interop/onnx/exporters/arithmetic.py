@@ -10,8 +10,8 @@ import tfconv as tc
 from tfconv.graph.op import Op
 from tfconv.graph.spec import Spec, is_known
 from tfconv.graph.tensor import Node, Tensor
+from tfconv.interop.onnx.arrays import element_type_of
 from tfconv.interop.onnx.exporters.emitting import Rule, emit, int64, of_rank
-from tfconv.interop.onnx.reading import element_type_of
 from tfconv.ops.array import SIZE_DTYPE, Cast, Convert, as_type
 from tfconv.ops.broadcasting import SumTo
 from tfconv.ops.elementwise import Elementwise

@@ -14,7 +14,7 @@ from tfconv.graph.op import Op
 from tfconv.graph.spec import Spec
 from tfconv.graph.tensor import Node, Tensor, apply
 from tfconv.interop.errors import UnsupportedError
-from tfconv.interop.onnx.reading import type_name
+from tfconv.interop.onnx.arrays import type_name
 from tfconv.ops.array import SIZE_DTYPE, as_type
 from tfconv.ops.shaping import Sizes, as_sizes
 

@@ -7,8 +7,8 @@ import numpy as np
 import tfconv as tc
 from tfconv.graph.tensor import Tensor
 from tfconv.interop.errors import UnsupportedError
+from tfconv.interop.onnx.arrays import dtype_of
 from tfconv.interop.onnx.importers.call import Call, Converter
-from tfconv.interop.onnx.reading import dtype_of
 from tfconv.ops.array import SIZE_DTYPE, as_type, widened
 from tfconv.ops.tables import Range
 

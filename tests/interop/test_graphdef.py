@@ -13,6 +13,7 @@ from tests.interop import graphdef_cases as cases
 from tests.processes import run_python
 from tfconv.interop import graphdef
 from tfconv.interop.graphdef.export_rules import FUNCTION_OPS
+from tfconv.interop.graphdef.messages import attribute_message
 from tfconv.ops.functions import FUNCTIONS
 
 QUICK = [name for name in cases.CASES if name.startswith(("2d", "depthwise")) or "-" not in name]
@@ -139,7 +140,7 @@ DAMAGE = {
     "'conv' .Conv2D. is not valid": lambda graph: node(graph, "conv").input.pop(),
     "takes 864 bytes": lambda graph: _filter_dims(graph).add(size=3),
     "no array has": lambda graph: _filter_dims(graph).add(size=-7),
-    "of memory": lambda graph: _filter_dims(graph).add(size=2**60),
+    "of memory": lambda graph: _filter_dims(graph).add(size=2**50),
     "rank is unknown": lambda graph: node(graph, "x").attr.pop("shape"),
     "freeze it": lambda graph: setattr(node(graph, "w"), "op", "VariableV2"),
 }
@@ -183,3 +184,38 @@ def test_the_page_runs(monkeypatch, tmp_path):
     assert not outcome.failed
     text = page.read_text(encoding="utf-8")
     assert not [op for op in graphdef.loading.RULES if f"`{op}`" not in text]
+
+
+CELLS = np.arange(16, dtype=np.int32)
+DEEP, WIDE = (
+    CELLS.reshape(1, 1, 2, 8),
+    CELLS.reshape(2, 2, 2, 2).transpose(1, 0, 2, 3).reshape(1, 2, 4, 2),
+)
+FIRST = (0, 3, 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("op", "attributes", "operands", "expected"),
+    [
+        ("DepthToSpace", {"block_size": 2}, [DEEP], WIDE),
+        ("SpaceToDepth", {"block_size": 2}, [WIDE], DEEP),
+        (
+            "DepthToSpace",
+            {"block_size": 2, "data_format": "NCHW"},
+            [DEEP.transpose(FIRST)],
+            WIDE.transpose(FIRST),
+        ),
+        ("Div", {}, [np.int8([-128, -7, 7]), np.int8([3, 2, -2])], np.int8([-42, -3, -3])),
+        ("Prod", {}, [np.int32([[2, 3], [4, 5]]), [-1]], np.int32([6, 20])),
+        ("Range", {}, [np.int32(7), np.int32(0), np.int32(-3)], np.int32([7, 4, 1])),
+        ("Tile", {}, [np.int32([[1, 2]]), [2, 2]], np.int32([[1, 2, 1, 2]] * 2)),
+    ],
+)
+def test_ops_that_are_composed_of_others(session, op, attributes, operands, expected):
+    constants = [tc.constant(operand) for operand in operands]
+    graph = graphdef.as_graph_def(constants)
+    messages = {name: attribute_message(value) for name, value in attributes.items()}
+    graph.node.add(name="y", op=op, input=[each.name for each in constants], attr=messages)
+    np.testing.assert_array_equal(
+        session.run(graphdef.load(graph).outputs["y"]), expected, strict=True
+    )

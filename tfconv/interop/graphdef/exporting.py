@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 from tensorboard.compat.proto import graph_pb2
 
-from tfconv.graph.errors import ArgumentError, ArgumentTypeError
+from tfconv.graph.errors import ArgumentTypeError
 from tfconv.graph.names import UniqueNames
 from tfconv.graph.spec import is_known
 from tfconv.graph.tensor import Node, Tensor, ordered
 from tfconv.interop.errors import UnsupportedError
+from tfconv.interop.freezing import frozen_values
 from tfconv.interop.graphdef.export_rules import closer_to_native
 from tfconv.interop.graphdef.messages import attribute_message
 from tfconv.interop.graphdef.native import Alias, Native, native_constant, native_identity
 from tfconv.interop.limits import LARGEST_MESSAGE
 from tfconv.nesting import flatten
 from tfconv.ops.sources import Placeholder
-from tfconv.ops.state import variables_of
-from tfconv.session import Session, session_or_default
+from tfconv.session import Session
 
 # TensorFlow 2.0's GraphDef version. In a graph without one, a scalar placeholder takes any shape.
 _PRODUCER = 119
@@ -36,7 +36,8 @@ def as_graph_def(fetches: Any, session: Session | None = None) -> Any:
     roots = [_node_of(fetch) for fetch in flatten(fetches)]
     nodes = ordered(roots)
     placeholders = [node for node in nodes if isinstance(node.op, Placeholder)]
-    writer = _Writer([*roots, *placeholders, *nodes], _frozen_values(roots, session))
+    values = frozen_values(nodes, session, "as_graph_def")
+    writer = _Writer([*roots, *placeholders, *nodes], {v.node: a for v, a in values.items()})
     return writer.write([*placeholders, *roots])
 
 
@@ -47,18 +48,6 @@ def _node_of(fetch: object) -> Node:
             f"not a {type(fetch).__name__}"
         )
     return fetch.node if isinstance(fetch, Tensor) else fetch
-
-
-def _frozen_values(roots: Sequence[Node], session: Session | None) -> dict[Node, np.ndarray]:
-    if not (variables := variables_of(roots)):
-        return {}
-    if session is None:
-        raise ArgumentError(
-            f"as_graph_def: the graph has variables, such as {variables[0].name!r}, whose values "
-            "live in a session; pass it as session="
-        )
-    values = session_or_default(session).read(variables)
-    return {variable.node: value for variable, value in zip(variables, values, strict=True)}
 
 
 def _legal(name: str) -> str:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tfconv.graph.tensor import Tensor
+from tfconv.interop.compositions import depth_to_space, progression, space_to_depth, tile
 from tfconv.interop.errors import InvalidModelError, UnsupportedError
 from tfconv.interop.graphdef.blocks import batch_to_space, space_to_batch
 from tfconv.interop.graphdef.messages import stored_cells
 from tfconv.interop.graphdef.operands import Attributes, Rule, fixed, fixed_axes
 from tfconv.interop.sizes import entries
 from tfconv.ops import shaping
-from tfconv.ops.arithmetic import ceil, maximum
+from tfconv.ops.arithmetic import maximum
 from tfconv.ops.array import SIZE_DTYPE, as_type, cast, shape, stop_gradient
 from tfconv.ops.broadcasting import broadcast_to, ones_like, zeros_like
 from tfconv.ops.elementwise import where
@@ -22,7 +24,6 @@ from tfconv.ops.pad import pad
 from tfconv.ops.shaping import Size, concat, extents, reshape, transpose
 from tfconv.ops.slicing import slice_axes, split
 from tfconv.ops.sources import constant, placeholder
-from tfconv.ops.tables import Range
 
 # A tiny file can declare a huge constant. Past this many repeated cells, only a run makes them.
 _MOST_REPEATS = 2**10
@@ -49,11 +50,6 @@ def _same(attributes: Attributes, x: Tensor) -> Tensor:
 
 def _size(attributes: Attributes, x: Tensor) -> Tensor:
     return cast(shape(reshape(x, [-1]))[0], attributes.get("out_type", _INT32))
-
-
-def _range(attributes: Attributes, start: Tensor, limit: Tensor, step: Tensor) -> Tensor:
-    count = ceil((limit - start) / step) if start.dtype.kind == "f" else -((start - limit) // step)
-    return start + cast(Range().of(cast(count, SIZE_DTYPE)), start.dtype) * step
 
 
 def _strided_slice(
@@ -103,13 +99,6 @@ def _segment_sum(attributes: Attributes, x: Tensor, segments: Tensor, count: Ten
     return scatter_add(x, maximum(segments, -1), sizes, 0)[:-1]
 
 
-def _tile(attributes: Attributes, x: Tensor, multiples: Tensor) -> Tensor:
-    pairs = list(zip(entries(multiples, "multiples"), extents(x), strict=True))
-    spread = shaping.expand_dims(x, range(0, 2 * x.ndim, 2))
-    tiles = broadcast_to(spread, [size for pair in pairs for size in pair])
-    return reshape(tiles, [count * size for count, size in pairs])
-
-
 def _block_pads(x: Tensor, pads: Tensor) -> list[tuple[Size, Size]]:
     sides = entries(reshape(pads, [-1]), "paddings")
     pairs = [(0, 0), *zip(sides[::2], sides[1::2], strict=True)]
@@ -124,30 +113,9 @@ def _batch_to_space(attributes: Attributes, x: Tensor, blocks: Tensor, crops: Te
     return pad(batch_to_space(x, fixed(blocks, "block_shape")), _block_pads(x, -crops))
 
 
-def _depth_to_space(attributes: Attributes, x: Tensor) -> Tensor:
-    block = attributes["block_size"]
-    if attributes.data_format == "CHANNEL_FIRST":
-        batch, depth, height, width = extents(x)
-        cells = reshape(x, [batch, block, block, depth // block**2, height, width])
-        sizes = [batch, depth // block**2, height * block, width * block]
-        return reshape(transpose(cells, [0, 3, 4, 1, 5, 2]), sizes)
-    batch, height, width, depth = extents(x)
-    cells = reshape(x, [batch, height, width, block, block, depth // block**2])
-    sizes = [batch, height * block, width * block, depth // block**2]
-    return reshape(transpose(cells, [0, 1, 3, 2, 4, 5]), sizes)
-
-
-def _space_to_depth(attributes: Attributes, x: Tensor) -> Tensor:
-    block = attributes["block_size"]
-    if attributes.data_format == "CHANNEL_FIRST":
-        batch, depth, height, width = extents(x)
-        cells = reshape(x, [batch, depth, height // block, block, width // block, block])
-        sizes = [batch, depth * block**2, height // block, width // block]
-        return reshape(transpose(cells, [0, 3, 5, 1, 2, 4]), sizes)
-    batch, height, width, depth = extents(x)
-    cells = reshape(x, [batch, height // block, block, width // block, block, depth])
-    sizes = [batch, height // block, width // block, depth * block**2]
-    return reshape(transpose(cells, [0, 1, 3, 2, 4, 5]), sizes)
+def _in_blocks(move: Callable[[Tensor, int, str], Tensor]) -> Rule:
+    layouts = {"CHANNEL_FIRST": "n yxd h w", "CHANNEL_LAST": "n h w yxd"}
+    return lambda attributes, x: move(x, attributes["block_size"], layouts[attributes.data_format])
 
 
 RULES: dict[str, Rule] = {
@@ -156,7 +124,7 @@ RULES: dict[str, Rule] = {
     "BroadcastTo": lambda attributes, x, sizes: broadcast_to(x, sizes),
     "ConcatV2": lambda attributes, *inputs: concat(inputs[:-1], fixed(inputs[-1], "axis")),
     "Const": _constant,
-    "DepthToSpace": _depth_to_space,
+    "DepthToSpace": _in_blocks(depth_to_space),
     "ExpandDims": lambda attributes, x, axis: shaping.expand_dims(x, fixed_axes(axis)),
     "Fill": lambda attributes, sizes, value: broadcast_to(value, sizes),
     "Gather": lambda attributes, x, indices: gather(x, indices),
@@ -169,14 +137,14 @@ RULES: dict[str, Rule] = {
     "Pad": lambda attributes, x, pads: pad(x, pads),
     "PadV2": lambda attributes, x, pads, fill: pad(x, pads, constant_values=fill),
     "Placeholder": _placeholder,
-    "Range": _range,
+    "Range": lambda attributes, *inputs: progression(*inputs),
     "Rank": lambda attributes, x: constant(x.ndim, _INT32),
     "Reshape": lambda attributes, x, sizes: reshape(x, sizes),
     "Shape": lambda attributes, x: as_type(shape(x), attributes.get("out_type", _INT32)),
     "Size": _size,
     "Slice": _slice,
     "SpaceToBatchND": _space_to_batch,
-    "SpaceToDepth": _space_to_depth,
+    "SpaceToDepth": _in_blocks(space_to_depth),
     "Split": lambda attributes, axis, x: split(x, attributes["num_split"], fixed(axis, "axis")),
     "SplitV": lambda attributes, x, sizes, axis: split(
         x, entries(sizes, "size_splits"), fixed(axis, "axis")
@@ -184,7 +152,7 @@ RULES: dict[str, Rule] = {
     "Squeeze": lambda attributes, x: shaping.squeeze(x, attributes.get("squeeze_dims") or None),
     "StopGradient": lambda attributes, x: stop_gradient(x),
     "StridedSlice": _strided_slice,
-    "Tile": _tile,
+    "Tile": lambda attributes, x, multiples: tile(x, multiples),
     "Transpose": lambda attributes, x, order: transpose(x, fixed(order, "perm")),
     "Unpack": _unpack,
     "UnsortedSegmentSum": _segment_sum,

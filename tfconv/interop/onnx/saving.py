@@ -15,13 +15,12 @@ import tfconv as tc
 from tfconv.files import replacing
 from tfconv.graph.names import UniqueNames
 from tfconv.graph.tensor import Tensor, ordered
+from tfconv.interop.freezing import frozen_values
 from tfconv.interop.onnx.arrays import element_type_of
 from tfconv.interop.onnx.exporters.emitting import IR_VERSION, OPSET
 from tfconv.interop.onnx.outline import mark_external
 from tfconv.interop.onnx.translation import Translation
 from tfconv.nesting import Tensors, named_tensors
-from tfconv.ops.state import Variable
-from tfconv.session import session_or_default
 
 # A message holds under 2 GiB, and this leaves room for the nodes.
 MOST_EMBEDDED_BYTES = 2**31 - 2**26
@@ -48,7 +47,9 @@ def save(
     named_outputs = named_tensors(outputs, "onnx.save: outputs", names)
     if not named_outputs or len(set(named_inputs.values())) < len(named_inputs):
         raise tc.ArgumentError("onnx.save: give at least one output, and each input only once")
-    variables = _variables(named_inputs, named_outputs, session)
+    fed = set(named_inputs.values())
+    nodes = ordered([each.node for each in named_outputs.values() if each not in fed], cut=fed)
+    variables = frozen_values(nodes, session, "onnx.save")
     translation = Translation(named_inputs, named_outputs, variables)
     model = helper.make_model(
         helper.make_graph(
@@ -60,22 +61,6 @@ def save(
         producer_version=tc.__version__,
     )
     _write(Path(path), model, translation.weights)
-
-
-def _variables(
-    inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], session: tc.Session | None
-) -> dict[Tensor, np.ndarray]:
-    fed = set(inputs.values())
-    nodes = ordered([each.node for each in outputs.values() if each not in fed], cut=fed)
-    variables = [node.output() for node in nodes if type(node.op) is Variable]
-    if not variables:
-        return {}
-    if session is None:
-        raise tc.ArgumentError(
-            f"onnx.save: the graph has variables, such as {variables[0].name!r}, whose values "
-            "live in a session; pass it as session="
-        )
-    return dict(zip(variables, session_or_default(session).read(variables), strict=True))
 
 
 def _declared(tensors: Mapping[str, Tensor]) -> list[onnx.ValueInfoProto]:

@@ -10,9 +10,8 @@ from tfconv.graph.op import Op
 from tfconv.graph.spec import Spec
 from tfconv.graph.tensor import Node, Tensor, apply
 from tfconv.interop.onnx.exporters.emitting import OnnxOp, Rule, emit, of_rank
-from tfconv.interop.onnx.sizes import fixed_size
 from tfconv.interop.onnx.windows import Sides, fixed_sides, negated, pad_spatial, taps_last
-from tfconv.interop.sizes import entries, transposed_size, window_pads
+from tfconv.interop.sizes import entries, fixed_size, transposed_size, window_pads
 from tfconv.ops.array import SIZE_DTYPE
 from tfconv.ops.boundary import without_boundary
 from tfconv.ops.convolution import (

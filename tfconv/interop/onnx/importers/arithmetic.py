@@ -9,18 +9,9 @@ import numpy as np
 
 import tfconv as tc
 from tfconv.graph.tensor import Tensor
+from tfconv.interop.compositions import elu, softplus, softsign, truncating_divide, truncating_mod
 from tfconv.interop.onnx.importers.call import Call, Converter
 from tfconv.ops.array import as_type
-
-
-def truncating_divide(a: Tensor, b: Tensor) -> Tensor:
-    """Division, which for integers rounds toward zero."""
-    return a / b if a.dtype.kind == "f" else (a - _truncating_mod(a, b)) // b
-
-
-def _truncating_mod(a: Tensor, b: Tensor) -> Tensor:
-    """The remainder with the sign of `a`."""
-    return a % tc.where(a < 0, -abs(b), abs(b))
 
 
 def _power(base: Tensor, exponent: Tensor) -> Tensor:
@@ -29,16 +20,6 @@ def _power(base: Tensor, exponent: Tensor) -> Tensor:
         return base * base if exponent.spec.values == (2,) else base * base * base
     common = np.result_type(base.dtype, exponent.dtype)
     return as_type(as_type(base, common) ** as_type(exponent, common), base.dtype)
-
-
-def _softplus(x: Tensor) -> Tensor:
-    # Unlike relu and abs, these agree on which side 0 lies, and so give the right gradient there.
-    return tc.maximum(x, 0) + tc.log1p(tc.exp(tc.minimum(-x, x)))
-
-
-def _elu(x: Tensor, alpha: float, width: float = 1) -> Tensor:
-    # The minimum keeps the branch that is not taken, and so its gradient, finite.
-    return tc.where(x > 0, x, alpha * (tc.exp(tc.minimum(x, 0) / width) - 1))
 
 
 def _clip(call: Call) -> Tensor:
@@ -74,7 +55,7 @@ _WITHOUT_ATTRIBUTES: dict[str, Callable[..., Tensor]] = {
     "Less": tc.less,
     "LessOrEqual": tc.less_equal,
     "Log": tc.log,
-    "Mish": lambda x: x * tc.tanh(_softplus(x)),
+    "Mish": lambda x: x * tc.tanh(softplus(x)),
     "Mul": tc.multiply,
     "Neg": tc.negative,
     "Not": tc.logical_not,
@@ -86,8 +67,8 @@ _WITHOUT_ATTRIBUTES: dict[str, Callable[..., Tensor]] = {
     "Round": tc.round,
     "Sigmoid": tc.sigmoid,
     "Sign": tc.sign,
-    "Softplus": _softplus,
-    "Softsign": lambda x: x / (1 + abs(x)),
+    "Softplus": softplus,
+    "Softsign": softsign,
     "Sqrt": tc.sqrt,
     "Sub": tc.subtract,
     "Tanh": tc.tanh,
@@ -97,17 +78,17 @@ _WITHOUT_ATTRIBUTES: dict[str, Callable[..., Tensor]] = {
 
 CONVERTERS: dict[str, Converter] = {
     **{op_type: _direct(function) for op_type, function in _WITHOUT_ATTRIBUTES.items()},
-    "Celu": lambda call: _elu(call[0], call.get("alpha"), call.get("alpha")),
+    "Celu": lambda call: elu(call[0], call.get("alpha"), call.get("alpha")),
     "Clip": _clip,
-    "Elu": lambda call: _elu(call[0], call.get("alpha")),
+    "Elu": lambda call: elu(call[0], call.get("alpha")),
     "Gelu": lambda call: tc.gelu(call[0], call.get("approximate") == "tanh"),
     "HardSigmoid": lambda call: tc.clip(call[0] * call.get("alpha") + call.get("beta"), 0, 1),
     "LeakyRelu": lambda call: tc.leaky_relu(call[0], call.get("alpha")),
     "Max": _folding(tc.maximum),
     "Mean": lambda call: functools.reduce(tc.add, call.tensors) / len(call.tensors),
     "Min": _folding(tc.minimum),
-    "Mod": lambda call: _truncating_mod(*call.tensors) if call.get("fmod") else call[0] % call[1],
-    "Selu": lambda call: call.get("gamma") * _elu(call[0], call.get("alpha")),
+    "Mod": lambda call: truncating_mod(*call.tensors) if call.get("fmod") else call[0] % call[1],
+    "Selu": lambda call: call.get("gamma") * elu(call[0], call.get("alpha")),
     "Sum": _folding(tc.add),
     "Swish": lambda call: call[0] * tc.sigmoid(call[0] * call.get("alpha")),
 }

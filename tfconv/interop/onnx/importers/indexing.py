@@ -7,9 +7,8 @@ import math
 import tfconv as tc
 from tfconv.graph.tensor import Tensor
 from tfconv.interop.onnx.importers.call import Call, Converter
-from tfconv.interop.onnx.sizes import fixed_extent
 from tfconv.interop.onnx.windows import fixed_sides
-from tfconv.interop.sizes import at_least_zero, entries
+from tfconv.interop.sizes import at_least_zero, entries, fixed_extent
 from tfconv.ops.array import SIZE_DTYPE, as_type
 from tfconv.ops.shaping import Size, extent, extents
 from tfconv.ops.slicing import slice_axes

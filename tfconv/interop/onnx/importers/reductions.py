@@ -2,35 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 
 import tfconv as tc
 from tfconv.graph.arrays import as_axes
 from tfconv.graph.tensor import Tensor
-from tfconv.interop.errors import UnsupportedError
+from tfconv.interop.compositions import product
 from tfconv.interop.onnx.importers.call import Call, Converter
-from tfconv.interop.onnx.sizes import fixed_extent
 from tfconv.ops.array import as_type, widened
-from tfconv.ops.shaping import extent, extents
-from tfconv.ops.slicing import slice_axes
+from tfconv.ops.shaping import extent
 from tfconv.ops.tables import Range
 
 Reduction = Callable[[Tensor, Sequence[int], bool], Tensor]
-
-# Products are spelled out factor by factor, as exporters use them on shapes.
-_MOST_FACTORS = 64
-
-
-def _product(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
-    for axis in axes:
-        if (count := fixed_extent(x, axis, "its operand")) > _MOST_FACTORS:
-            raise UnsupportedError(f"it multiplies {count} cells; the most is {_MOST_FACTORS}")
-        sizes = extents(x)
-        sizes[axis] = 1
-        factors = (slice_axes(x, [cell], [cell + 1], [axis]) for cell in range(count))
-        x = functools.reduce(tc.multiply, factors, tc.broadcast_to(x.dtype.type(1), sizes))
-    return x if keepdims else tc.squeeze(x, axes)
 
 
 def _reducing(reduction: Reduction) -> Converter:
@@ -70,7 +53,7 @@ CONVERTERS: dict[str, Converter] = {
     "ReduceMax": _reducing(tc.reduce_max),
     "ReduceMean": _reducing(tc.reduce_mean),
     "ReduceMin": _reducing(tc.reduce_min),
-    "ReduceProd": _reducing(_product),
+    "ReduceProd": _reducing(product),
     "ReduceSum": _reducing(tc.reduce_sum),
     "ReduceSumSquare": _reducing(lambda x, axes, keep: tc.reduce_sum(x * x, axes, keep)),
 }

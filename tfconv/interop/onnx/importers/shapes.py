@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import tfconv as tc
 from tfconv.graph.spec import Shape, known
 from tfconv.graph.tensor import Tensor
+from tfconv.interop.compositions import depth_to_space, space_to_depth, tile
 from tfconv.interop.onnx.importers.call import Call, Converter
 from tfconv.interop.sizes import entries
 from tfconv.ops.array import as_tensor
@@ -55,43 +57,23 @@ def _expand(call: Call) -> Tensor:
     return tc.broadcast_to(x, sizes)
 
 
-def _tile(call: Call) -> Tensor:
-    pairs = list(zip(entries(call[1], "its sizes"), extents(call[0]), strict=True))
-    spread = tc.expand_dims(call[0], range(0, 2 * len(pairs), 2))
-    repeated = tc.broadcast_to(spread, [size for pair in pairs for size in pair])
-    return tc.reshape(repeated, [count * size for count, size in pairs])
-
-
-def _depth_to_space(call: Call) -> Tensor:
-    (batch, channels, height, width), block = extents(call[0]), call.get("blocksize")
-    depth = channels // block**2
-    if call.get("mode") == "CRD":
-        split, order = [depth, block, block], [0, 1, 4, 2, 5, 3]
-    else:
-        split, order = [block, block, depth], [0, 3, 4, 1, 5, 2]
-    blocks = tc.transpose(tc.reshape(call[0], [batch, *split, height, width]), order)
-    return tc.reshape(blocks, [batch, depth, height * block, width * block])
-
-
-def _space_to_depth(call: Call) -> Tensor:
-    (batch, channels, height, width), block = extents(call[0]), call.get("blocksize")
-    rows, columns = height // block, width // block
-    order = [0, 1, 3, 5, 2, 4] if call.get("mode") == "CRD" else [0, 3, 5, 1, 2, 4]
-    blocks = tc.reshape(call[0], [batch, channels, rows, block, columns, block])
-    return tc.reshape(tc.transpose(blocks, order), [batch, channels * block**2, rows, columns])
+def _in_blocks(move: Callable[[Tensor, int, str], Tensor]) -> Converter:
+    return lambda call: move(
+        call[0], call.get("blocksize"), "n dyx h w" if call.get("mode") == "CRD" else "n yxd h w"
+    )
 
 
 CONVERTERS: dict[str, Converter] = {
     "Concat": lambda call: tc.concat(call.tensors, call.axis(1)),
-    "DepthToSpace": _depth_to_space,
+    "DepthToSpace": _in_blocks(depth_to_space),
     "Expand": _expand,
     "Flatten": lambda call: flattened(call[0], call.get("axis")),
     "Reshape": _reshape,
     "Shape": lambda call: tc.shape(call[0])[call.get("start") : call.get("end")],
     "Size": lambda call: as_tensor(math.prod(extents(call[0])), "the size"),
-    "SpaceToDepth": _space_to_depth,
+    "SpaceToDepth": _in_blocks(space_to_depth),
     "Squeeze": lambda call: tc.squeeze(call[0], call.setting("axes", 1)),
-    "Tile": _tile,
+    "Tile": lambda call: tile(call[0], call[1]),
     "Transpose": lambda call: tc.transpose(call[0], call.get("perm")),
     "Unsqueeze": lambda call: tc.expand_dims(call[0], call.setting("axes", 1)),
 }

@@ -6,11 +6,11 @@ import numpy as np
 
 import tfconv as tc
 from tfconv.graph.tensor import Tensor
+from tfconv.interop.compositions import progression
 from tfconv.interop.errors import UnsupportedError
 from tfconv.interop.onnx.arrays import dtype_of
 from tfconv.interop.onnx.importers.call import Call, Converter
-from tfconv.ops.array import SIZE_DTYPE, as_type, widened
-from tfconv.ops.tables import Range
+from tfconv.ops.array import as_type
 
 
 def _constant(call: Call) -> Tensor:
@@ -26,16 +26,6 @@ def _constant_of_shape(call: Call) -> Tensor:
     value = call.get("value")
     cell = np.float32(0) if value is None else tc.reshape(call.context.constant(value), [])
     return tc.broadcast_to(cell, call[0])
-
-
-def _range(call: Call) -> Tensor:
-    start, limit, delta = (widened(tc.reshape(each, [])) for each in call.tensors)
-    if start.dtype.kind == "f":
-        count = tc.ceil((limit - start) / delta)
-    else:
-        count = -((start - limit) // delta)
-    counter = as_type(Range().of(as_type(count, SIZE_DTYPE)), start.dtype)
-    return as_type(start + counter * delta, call[0].dtype)
 
 
 def _dropout(call: Call) -> list[Tensor]:
@@ -58,5 +48,5 @@ CONVERTERS: dict[str, Converter] = {
     "Dropout": _dropout,
     "Identity": lambda call: call[0],
     "If": _if,
-    "Range": _range,
+    "Range": lambda call: progression(*call.tensors),
 }

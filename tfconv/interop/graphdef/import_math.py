@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from tfconv.graph.arrays import as_axes
 from tfconv.graph.tensor import Tensor
 from tfconv.interop.compositions import elu, product, softplus, softsign, truncating_divide
+from tfconv.interop.errors import InvalidModelError
 from tfconv.interop.graphdef.export_rules import FUNCTION_OPS
 from tfconv.interop.graphdef.operands import Attributes, Rule, fixed_axes
 from tfconv.ops import activations, arithmetic, reduction
 from tfconv.ops.array import as_type, cast
 from tfconv.ops.elementwise import elementwise, where
+from tfconv.ops.functions import FUNCTIONS
 from tfconv.ops.matmul import matmul
 from tfconv.ops.shaping import expand_dims
 
@@ -43,8 +47,23 @@ def _multiplying(first: str, second: str) -> Rule:
     )
 
 
-def _without_attributes(function: Callable[..., Tensor]) -> Rule:
-    return lambda attributes, *inputs: function(*inputs)
+def _operand_count(function: Callable[..., Any]) -> int:
+    if isinstance(function, np.ufunc):
+        return function.nin
+    return sum(
+        each.default is each.empty for each in inspect.signature(function).parameters.values()
+    )
+
+
+def _taking(count: int, function: Callable[..., Tensor]) -> Rule:
+    """One input more would become an option of `function`, or the array that a ufunc overwrites."""
+
+    def rule(attributes: Attributes, *inputs: Tensor) -> Tensor:
+        if len(inputs) != count:
+            raise InvalidModelError(f"it has {len(inputs)} inputs, but takes {count}")
+        return function(*inputs)
+
+    return rule
 
 
 def _leaky_relu(attributes: Attributes, x: Tensor) -> Tensor:
@@ -52,10 +71,7 @@ def _leaky_relu(attributes: Attributes, x: Tensor) -> Tensor:
 
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    **{op: functools.partial(elementwise, function) for function, op in FUNCTION_OPS.items()},
     "Add": lambda x, y: x + y,
-    "AddN": lambda *terms: functools.reduce(arithmetic.add, terms),
-    "ClipByValue": arithmetic.clip,
     "Div": truncating_divide,
     "DivNoNan": _divide_no_nan,
     "Elu": elu,
@@ -76,13 +92,20 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 RULES: dict[str, Rule] = {
-    **{op: _without_attributes(function) for op, function in _FUNCTIONS.items()},
+    **{
+        op: _taking(_operand_count(FUNCTIONS[name]), functools.partial(elementwise, name))
+        for name, op in FUNCTION_OPS.items()
+        if op not in _FUNCTIONS
+    },
+    **{op: _taking(_operand_count(function), function) for op, function in _FUNCTIONS.items()},
+    "AddN": lambda attributes, *terms: functools.reduce(arithmetic.add, terms),
     "All": _reducing(reduction.reduce_min),
     "Any": _reducing(reduction.reduce_max),
     "BatchMatMul": _multiplying("adj_x", "adj_y"),
     "BatchMatMulV2": _multiplying("adj_x", "adj_y"),
     "BatchMatMulV3": _multiplying("adj_x", "adj_y"),
     "Cast": lambda attributes, x: cast(x, attributes["DstT"]),
+    "ClipByValue": _taking(3, arithmetic.clip),
     "LeakyRelu": _leaky_relu,
     "MatMul": _multiplying("transpose_a", "transpose_b"),
     "Max": _reducing(reduction.reduce_max),

@@ -22,6 +22,8 @@ FORMAT = Format("tfconv layer", 1, ("layer", "input"))
 
 # A few bytes can describe any amount of work: a layer that calls another twice, forty times over.
 _MOST_STEPS = 20_000
+# These repeat the ops of an LSTM and of a split.
+_REPEAT_SETTINGS = ("layers", "num_or_size_splits")
 # Building a layer makes a bias with a value for each of these.
 _MOST_FEATURES = 2**26
 _FEATURE_SETTINGS = ("features", "hidden", "channel_multiplier")
@@ -136,7 +138,7 @@ def _measured(value: Any, seen: dict[int, _Size]) -> _Size:
     else:
         settings = value["settings"]
         counts = {name: max(each, 0) for name, each in settings.items() if isinstance(each, int)}
-        copies = counts.get("layers") or 1  # of an LSTM
+        copies = max(1, *(counts.get(name, 0) for name in _REPEAT_SETTINGS))
         features = sum(counts.get(name, 0) for name in _FEATURE_SETTINGS)
         parts = [_Size(copies, copies * features), _measured(list(settings.values()), seen)]
     size = _Size(sum(part.steps for part in parts), sum(part.features for part in parts))

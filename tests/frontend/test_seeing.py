@@ -1,11 +1,14 @@
 import os
 import shutil
+from unittest import mock
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
 import tfconv as tc
 from tests.frontend.doubles import ramp
+from tests.processes import call_in_fresh_process
 
 X, W = ramp(2, 5, 2), ramp(2, 2, 2)
 
@@ -57,3 +60,31 @@ def test_a_notebook_shows_what_dot_draws(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     y = tc.constant(1)
     assert y._repr_svg_() == "-Tsvg\n" + tc.to_graphviz(y)
+
+
+NAMES = ['"]; n0 -> n0 ["', "ends in \\", "<script>alert(1)</script>", "<<b>bold</b>>", "\\G&amp;"]
+
+
+@pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
+@pytest.mark.parametrize("name", NAMES)
+def test_a_picture_shows_a_name_as_it_is(name):
+    picture = ElementTree.fromstring(tc.constant(1, name=name)._repr_svg_())
+    assert picture.find(".//{*}text").text == name
+
+
+def generated_code(name):
+    import llvmlite.binding as llvm
+
+    with tc.name_scope(name):
+        x = tc.placeholder(X.dtype, X.shape, name)
+        y = tc.relu(tc.conv1D(x, tc.variable(W, name), name=name), name=name)
+    with mock.patch.object(llvm, "parse_assembly", wraps=llvm.parse_assembly) as parse:
+        tc.Session("cpu").run(y, {x: X})
+    return "".join(call.args[0] for call in parse.call_args_list)
+
+
+def test_names_do_not_reach_generated_code(tmp_path):
+    empty_cache = {"TFCONV_CACHE_DIR": str(tmp_path)}
+    code = call_in_fresh_process(generated_code, 'marker"\n\\', environment=empty_cache)
+    assert "define" in code
+    assert "marker" not in code

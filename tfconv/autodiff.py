@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 from typing import Any
 
+from tfconv.graph.dtypes import is_inexact
 from tfconv.graph.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from tfconv.graph.spec import compatible, is_known
 from tfconv.graph.tensor import Node, Tensor, ordered
@@ -19,7 +20,8 @@ def gradients(ys: Any, xs: Any, grad_ys: Any = None) -> Any:
 
     Both are a tensor, or lists, tuples and dicts of them. `grad_ys`, nested like `ys`, weights
     their cells; None stands for ones. An x that no y depends on gets zeros. The results are
-    ordinary tensors, so they can be differentiated in turn.
+    ordinary tensors, so they can be differentiated in turn. As in TensorFlow, the gradient for
+    a complex x has that for its real part and that for its imaginary part as its own.
     """
     sources = _tensors(xs, "xs")
     totals = backpropagate(ys, sources, grad_ys)
@@ -52,11 +54,6 @@ def backpropagate(
         for index, operand in enumerate(node.inputs):
             if operand not in varying:
                 continue
-            if operand.dtype.kind == "c":
-                raise DTypeError(
-                    f"gradients: the path passes through {operand!r}, but complex tensors have no "
-                    "gradient; keep real and imaginary parts apart"
-                )
             if (gradient := node.op.gradient(node, index, *upstream)) is not None:
                 accumulate(operand, gradient)
     return totals
@@ -70,10 +67,10 @@ def _tensors(nest: Any, name: str) -> list[Tensor]:
                 f"gradients: {name} must be tensors, not {type(tensor).__name__}; wrap an array in "
                 "tc.constant before building on it"
             )
-        if tensor.dtype.kind != "f":
+        if not is_inexact(tensor.dtype):
             raise DTypeError(
-                f"gradients: {name} has {tensor!r}, but only floating-point tensors have "
-                "gradients; convert it with tc.cast"
+                f"gradients: {name} has {tensor!r}, but only floating-point and complex tensors "
+                "have gradients; convert it with tc.cast"
             )
     return tensors
 
@@ -83,7 +80,7 @@ def _varying(nodes: Sequence[Node], sources: Sequence[Tensor]) -> set[Tensor]:
     varying = set(sources)
     for node in nodes:
         if node.op.differentiable and not varying.isdisjoint(node.inputs):
-            varying.update(output for output in node.outputs if output.dtype.kind in "fc")
+            varying.update(output for output in node.outputs if is_inexact(output.dtype))
     return varying
 
 
@@ -108,6 +105,8 @@ def _weights(ys: Any, grad_ys: Any) -> list[Any]:
 
 def _seed(y: Tensor, weight: Any) -> Tensor:
     if weight is None:
+        if y.dtype.kind == "c":
+            raise DTypeError(f"gradients: {y!r} is complex, so it needs grad_ys; or use tc.abs")
         return ones_like(y)
     # A constant stands in for y, which might be a `jit` argument and so give way in dtype.
     _, seed = of_one_dtype("gradients", {"ys": zeros_like(y), "grad_ys": weight})

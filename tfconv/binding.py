@@ -8,11 +8,12 @@ from typing import NamedTuple
 import attrs
 
 from tfconv.engines.protocol import Buffer, Engine, Kernel, Preparation
+from tfconv.graph.dtypes import is_floating
 from tfconv.graph.memory import memory_limit, out_of_memory
 from tfconv.graph.op import Op
 from tfconv.graph.spec import Spec
 from tfconv.lowering import arena
-from tfconv.lowering.bound import Convolve, View
+from tfconv.lowering.bound import Convolve, Reinterpret, View
 from tfconv.lowering.flow import Flow
 from tfconv.lowering.lifetimes import Lifetimes
 from tfconv.lowering.program import Instruction, Program
@@ -72,6 +73,9 @@ class Binding(NamedTuple):
 
 def bind(program: Program, arguments: Sequence[Spec], engine: Engine) -> Binding:
     flow = Flow(program, arguments, engine.cache_bytes)
+    dtypes = {op.convolution.dtype for op, _, _ in flow.instructions if type(op) is Convolve}
+    if not all(map(is_floating, dtypes)):
+        flow.apply(engine.legalise, Convolve)
     rewrite(flow)
     in_place = update_in_place(flow, program) if program.updates and engine.updates_in_place else {}
     fixed = flow.prepared()
@@ -149,6 +153,9 @@ def _kernel(op: Op, operands: Sequence[Spec], engine: Engine) -> Kernel:
     if type(op) is View:
         reshape, shape = engine.reshape, op.shape
         return Kernel(lambda buffer: (reshape(buffer, shape),), "shared memory")
+    if type(op) is Reinterpret:
+        place, (spec,) = engine.place, op.infer(operands)
+        return Kernel(lambda buffer: (place(buffer, 0, spec),), "shared memory")
     return engine.operation(op, operands)
 
 

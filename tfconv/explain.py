@@ -110,6 +110,6 @@ def _labels(binding: Binding) -> dict[int, str]:
 
 
 def _bytes(binding: Binding, step: Step) -> int:
-    if type(step.op) is View:
+    if isinstance(step.op, View):
         return 0
     return sum(binding.specs[slot].nbytes for slot in (*step.inputs, *step.outputs))

@@ -31,6 +31,10 @@ class _Loan:
         interface = memory.__array_interface__
         self.__array_interface__ = {**interface, "data": (interface["data"][0], True)}
 
+    def snapshot(self) -> Snapshot:
+        """Its array's base has this as its own. The interface alone cannot describe bfloat16."""
+        return Snapshot(np.asarray(self).view(self.memory.dtype))
+
 
 class State:
     """A value is a snapshot that never changes while anyone can see it.
@@ -75,18 +79,18 @@ class State:
     def _claim(self, variable: Variable) -> np.ndarray:
         """Memory that holds the value and that nobody else can see: a copy, if somebody could."""
         key = id(variable)
-        loan: object = self._values[key].array.base
+        loan: object = getattr(self._values[key].array.base, "base", None)
         if isinstance(loan, _Loan):
             memory, loans = loan.memory, loan.all
             del loan
             # With the old snapshot go its packed filters, and the idle runners that loaded it.
-            self._values[key] = Snapshot(np.asarray(_Loan(memory, loans)))
+            self._values[key] = _Loan(memory, loans).snapshot()
             if len(loans) == 1:
                 return memory
         value = self._values[key].array
         memory = aligned(value.shape, value.dtype)
         memory[...] = value
-        self._values[key] = Snapshot(np.asarray(_Loan(memory, weakref.WeakSet())))
+        self._values[key] = _Loan(memory, weakref.WeakSet()).snapshot()
         return memory
 
     def commit(self, updates: Iterable[tuple[Variable, Snapshot]], writes: Calls = ()) -> None:

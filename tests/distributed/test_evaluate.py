@@ -301,7 +301,7 @@ def test_a_masked_chunk_is_refused_though_the_array_does_not_declare_it():
 @pytest.mark.parametrize("option", ["engine", "algorithm"])
 def test_a_bad_option_is_refused_at_the_call(option):
     x = tc.placeholder("float32", [None] * 3)
-    with pytest.raises(tc.ArgumentError, match=f"{option} 'fast'"):
+    with pytest.raises(tc.ArgumentError, match=f"{option} .*'fast'"):
         distributed.evaluate(x + 1, {x: ONES}, **{option: "fast"})
 
 

@@ -13,6 +13,7 @@ import tfconv as tc
 from tfconv.autodiff import backpropagate
 from tfconv.distributed.replica import Parts, Replica
 from tfconv.distributed.samples import Samples, value_nodes
+from tfconv.graph.dtypes import is_floating
 from tfconv.graph.editing import rebuilt
 from tfconv.graph.op import Effect
 from tfconv.graph.spec import is_known
@@ -59,7 +60,7 @@ class Division:
         head = rebuilt(ends, {tensor: tensor for tensor in fed} | combined)
         self.results = {name: head[t] for name, t in results.items() if name not in self.axes}
 
-        sources = [*wiring.trainable, *(each for each in self.stacks if each.dtype.kind == "f")]
+        sources = [*wiring.trainable, *(each for each in self.stacks if is_floating(each.dtype))]
         slopes = backpropagate([head[copies[each]] for each in objectives], sources, cut=fed)
         sloped = [total for total in totals if stack_of[total] in slopes]
         self.seeds = [slopes[stack_of[total]] for total in sloped]

@@ -14,7 +14,8 @@ from tfconv.distributed.chunks import Chunking
 from tfconv.distributed.fixed import computed_for
 from tfconv.distributed.tasks import tile_edges, tiled
 from tfconv.distributed.tiling import Tiling
-from tfconv.graph.arrays import as_array, as_choice, check_convertible
+from tfconv.engines import check_settings
+from tfconv.graph.arrays import as_array, check_convertible
 from tfconv.graph.editing import rebuilt
 from tfconv.graph.op import Effect
 from tfconv.graph.spec import compatible, is_known
@@ -43,9 +44,7 @@ def evaluate(
     leaves = flatten(fetches)
     if not isinstance(feeds, Mapping) or not all(isinstance(t, Tensor) for t in [*leaves, *feeds]):
         raise tc.ArgumentTypeError("evaluate takes tensors, and a dict of arrays by tensor")
-    # By name, as this process need not have the GPU that its workers have.
-    engine = as_choice(engine, ("cpu", "cuda", "numpy"), "evaluate: engine")
-    algorithm = as_choice(algorithm, ("auto", "direct"), "evaluate: algorithm")
+    check_settings("evaluate", engine, algorithm)
 
     given = {tensor: _stand_in(tensor, value) for tensor, value in feeds.items()}
     arrays = {given[t]: value for t, value in feeds.items() if isinstance(value, da.Array)}

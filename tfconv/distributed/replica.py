@@ -12,7 +12,7 @@ import numpy as np
 from dask import distributed
 
 import tfconv as tc
-from tfconv.graph.arrays import accumulator_dtype
+from tfconv.graph.dtypes import accumulator_dtype
 from tfconv.graph.tensor import Tensor
 
 T = TypeVar("T")

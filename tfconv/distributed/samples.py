@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NoReturn
 
 import tfconv as tc
+from tfconv.graph.dtypes import is_inexact
 from tfconv.graph.editing import rebuilt
 from tfconv.graph.tensor import Node, Tensor, ordered
 from tfconv.ops.array import ShapeOf
@@ -78,7 +79,7 @@ class Samples:
         return is_reduced and self.has_rows(tensor.node.inputs[0])
 
     def _is_count(self, tensor: Tensor) -> bool:
-        is_number = tensor.dtype.kind in "fc"  # integers are sizes, which each shard has its own of
+        is_number = is_inexact(tensor.dtype)  # integers are sizes, which each shard has its own of
         return is_number and self._small[tensor].spec.values != self._large[tensor].spec.values
 
     def _check_per_sample(self, node: Node, growing: set[Tensor]) -> None:

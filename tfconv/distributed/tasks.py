@@ -17,7 +17,7 @@ from tfconv.distributed.boxes import Box, grid
 from tfconv.distributed.chunks import Chunking, Edges
 from tfconv.distributed.halos import Reader
 from tfconv.distributed.tiling import Boxes, Tiling
-from tfconv.graph.arrays import accumulator_dtype
+from tfconv.graph.dtypes import accumulator_dtype
 from tfconv.graph.tensor import Tensor
 from tfconv.ops.array import widened
 

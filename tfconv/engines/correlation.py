@@ -60,7 +60,7 @@ class Correlation(NamedTuple):
     @property
     def compute(self) -> np.dtype:
         """The dtype of the arithmetic."""
-        return DOUBLE if self.dtype.itemsize == 8 else SINGLE
+        return SINGLE if self.dtype.itemsize == 2 else self.dtype
 
     @property
     def positions(self) -> tuple[int, ...]:

@@ -15,6 +15,8 @@ from tfconv.graph.memory import aligned
 from tfconv.graph.op import Op
 from tfconv.graph.snapshot import Snapshot
 from tfconv.graph.spec import Spec, known
+from tfconv.lowering.flow import Flow
+from tfconv.lowering.program import Instruction
 from tfconv.ops.geometry import Convolution
 
 _SPARE_ARENAS = 4
@@ -69,6 +71,9 @@ class HostEngine(abc.ABC):
 
     def return_arena(self, arena: np.ndarray) -> None:
         self._spare_arenas.append(arena)
+
+    def legalise(self, flow: Flow, instruction: Instruction) -> int | None:
+        return None
 
     def operation(self, op: Op, operands: Sequence[Spec]) -> Kernel:
         return Kernel(op.evaluate, "numpy")

@@ -11,6 +11,8 @@ import numpy as np
 from tfconv.graph.op import Op
 from tfconv.graph.snapshot import Snapshot
 from tfconv.graph.spec import Spec
+from tfconv.lowering.flow import Flow
+from tfconv.lowering.program import Instruction
 from tfconv.ops.geometry import Convolution
 
 # A value in the form that its engine keeps it in. Only that engine looks inside, bar `nbytes`.
@@ -78,6 +80,9 @@ class Engine(Protocol):
 
     def return_arena(self, arena: Buffer) -> None:
         """Offers an arena to later runs. One that is never returned is simply freed."""
+
+    def legalise(self, flow: Flow, instruction: Instruction) -> int | None:
+        """The rewrite of a `Convolve` whose dtype it has no kernels for."""
 
     def convolution(self, convolution: Convolution) -> Kernel:
         """The kernel for one primitive, at any valid sizes, empty ones included."""

@@ -12,7 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from tfconv.graph.dtypes import BFLOAT16, is_bfloat16, kind_of
 from tfconv.graph.errors import ArgumentError, ArgumentTypeError, DTypeError, RangeError, ShapeError
+from tfconv.graph.extras import import_extra
 from tfconv.graph.memory import memory_limit, out_of_memory
 
 # A value may move to a kind that ranks at least as high, if it is in range there.
@@ -83,11 +85,6 @@ def as_axes(value: Any, rank: int, what: str) -> tuple[int, ...]:
     return axes
 
 
-def accumulator_dtype(dtype: np.dtype) -> np.dtype:
-    """What the NumPy evaluations sum in."""
-    return np.promote_types(dtype, np.float64) if dtype.kind in "fc" else dtype
-
-
 def is_sequence(value: object) -> bool:
     if isinstance(value, np.ndarray):
         return value.ndim > 0
@@ -96,11 +93,13 @@ def is_sequence(value: object) -> bool:
 
 def as_dtype(value: Any, what: str) -> np.dtype:
     """A numeric dtype in native byte order."""
+    if isinstance(value, str) and value == BFLOAT16:
+        import_extra("ml_dtypes", BFLOAT16)  # which teaches NumPy the name
     try:
         dtype = None if value is None else np.dtype(value)
     except (TypeError, ValueError, SyntaxError):
         dtype = None
-    if dtype is None or dtype.kind not in _KIND_RANK:
+    if dtype is None or kind_of(dtype) not in _KIND_RANK:
         raise DTypeError(f"{what} must be a numeric dtype such as 'float32', not {value!r}")
     return native(dtype)
 
@@ -123,14 +122,14 @@ def as_array(value: Any, what: str) -> np.ndarray:
         except (TypeError, ValueError) as error:
             raise ArgumentTypeError(f"{what} is not an array: {error}") from None
     array: np.ndarray = value
-    if array.dtype.kind not in _KIND_RANK:
+    if array.dtype.kind not in _KIND_RANK and not is_bfloat16(array.dtype):
         got = reprlib.repr(array.item()) if array.ndim == 0 else f"an array of {array.dtype}"
         raise DTypeError(f"{what} must be an array of numbers, not {got}")
     return array
 
 
 def check_convertible(source: np.dtype, target: np.dtype, what: str) -> None:
-    if _KIND_RANK[source.kind] > _KIND_RANK[target.kind]:
+    if _KIND_RANK[kind_of(source)] > _KIND_RANK[kind_of(target)]:
         raise DTypeError(
             f"{what} is {source}, and converting it to {target} would lose more than rounding; "
             "convert explicitly with tc.cast"

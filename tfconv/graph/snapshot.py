@@ -44,7 +44,7 @@ class Snapshot:
     def digest(self) -> bytes:
         """Tells all snapshots of one shape and dtype apart. It reads the array, once."""
         if self._digest is None:
-            self._digest = hashlib.sha256(self.array.ravel().data).digest()
+            self._digest = hashlib.sha256(self.array.ravel().view(np.uint8).data).digest()
         return self._digest
 
     def __hash__(self) -> int:

@@ -14,6 +14,7 @@ import tfconv as tc
 from tfconv.graph.arrays import as_array, as_choice, as_count, native
 from tfconv.graph.extras import import_extra
 from tfconv.graph.tensor import Tensor
+from tfconv.ops.array import as_type
 from tfconv.ops.options import BOUNDARIES
 from tfconv.session import session_or_default
 
@@ -27,8 +28,8 @@ _PADS: dict[str, Callable[[int], tuple[int, int]]] = {
     "valid": lambda taps: (0, 0),
 }
 _METHODS = ("auto", "direct", "fft")
-# While max |x| * sum |w| is below this, float64's promised error is under a quarter.
-_ROUNDS_EXACTLY = 0.25e12
+# For the dtypes that convolutions lack, those that give the same sums after a cast back.
+_STAND_INS = {"bool": "uint8", "uint32": "int32", "uint64": "int64"}
 
 
 def convolve(
@@ -93,7 +94,7 @@ def convolution_operator(
         compiled, shape = runner.compile(result, [operand]), operand.shape
 
         def product(vector: np.ndarray) -> Any:
-            if np.iscomplexobj(vector):
+            if np.iscomplexobj(vector) and dtype.kind != "c":
                 return product(vector.real) + 1j * product(vector.imag)
             return compiled(np.asarray(vector).reshape(shape)).ravel()
 
@@ -123,40 +124,8 @@ def _slide(
         x, w = _flipped(w), _flipped(x)
     if not x.ndim:
         return np.asarray(x * w)
-
-    def of_reals(x: np.ndarray, w: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        compiled = _compiled(w.shape, dtype, mode, method == "direct", boundary)
-        return _plain(compiled, np.ascontiguousarray(x, dtype), np.ascontiguousarray(w, dtype))
-
-    if dtype.kind == "f":
-        return of_reals(x, w, dtype)
-    if dtype.kind != "c":
-        of_doubles = functools.partial(of_reals, dtype=np.dtype(np.float64))
-        return np.asarray(_of_integers(of_doubles, x, w), dtype)
-    of_parts = functools.partial(of_reals, dtype=np.finfo(dtype).dtype)
-    result: np.ndarray = of_parts(x.real, w.real).astype(dtype)
-    if x.dtype.kind == "c":
-        result.imag += of_parts(x.imag, w.real)
-    if w.dtype.kind == "c":
-        result.imag += of_parts(x.real, w.imag)
-    if x.dtype.kind == w.dtype.kind:
-        result.real -= of_parts(x.imag, w.imag)
-    return result
-
-
-def _of_integers(
-    of_doubles: Callable[[np.ndarray, np.ndarray], np.ndarray], x: np.ndarray, w: np.ndarray
-) -> Any:
-    """Exact modulo 2**64. Operands that are too large for that are split into halves of bits."""
-    largest = [max(int(each.max()), -int(each.min())) for each in (x, w)]
-    if math.prod(largest) * w.size < _ROUNDS_EXACTLY:
-        return np.rint(of_doubles(x, w)).astype(np.int64)
-    shift, splits_x = max(largest).bit_length() // 2, largest[0] >= largest[1]
-    high, low = (
-        _of_integers(of_doubles, *((part, w) if splits_x else (x, part)))
-        for part in divmod((x if splits_x else w).astype(np.int64), 1 << min(shift, 32))
-    )
-    return (high << min(shift, 32)) + low
+    compiled, fed = _compiled(w.shape, dtype, mode, method == "direct", boundary)
+    return _plain(compiled, np.ascontiguousarray(x, fed), np.ascontiguousarray(w, fed))
 
 
 @functools.lru_cache(maxsize=256)
@@ -194,9 +163,12 @@ def _padded(x: Tensor, w: Tensor, mode: str, boundary: str) -> Tensor:
 @functools.lru_cache(maxsize=256)
 def _compiled(
     taps: Shape, dtype: np.dtype, mode: str, is_direct: bool, boundary: str
-) -> Callable[..., np.ndarray]:
-    x, w = tc.placeholder(dtype, [1, *[None] * len(taps), 1]), tc.placeholder(dtype, [*taps, 1, 1])
-    return _session(is_direct).compile(_padded(x, w, mode, boundary), [x, w])
+) -> tuple[Callable[..., np.ndarray], np.dtype]:
+    """With the dtype of its operands."""
+    fed = np.dtype(_STAND_INS.get(dtype.name, dtype))
+    x, w = tc.placeholder(fed, [1, *[None] * len(taps), 1]), tc.placeholder(fed, [*taps, 1, 1])
+    y = as_type(_padded(x, w, mode, boundary), dtype)
+    return _session(is_direct).compile(y, [x, w]), fed
 
 
 @functools.cache

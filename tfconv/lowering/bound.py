@@ -44,6 +44,25 @@ class View(Op):
 
 
 @attrs.frozen
+class Reinterpret(View):
+    """The same bytes under another dtype too."""
+
+    dtype: np.dtype
+
+    def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
+        return (Spec(self.dtype, self.shape),)
+
+    def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
+        return (operands[0].ravel().view(self.dtype).reshape(self.shape).copy(),)
+
+
+class Repacking(Op):
+    """Puts an operand into a kernel's form. For a fixed one that is kept, even if it is larger."""
+
+    __slots__ = ()
+
+
+@attrs.frozen
 class Convolve(Op):
     """A primitive. Its operands are those of its kernel."""
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 
+from tfconv.graph.dtypes import is_floating
 from tfconv.lowering.bound import Chain, Convolve
 from tfconv.lowering.flow import Flow
 from tfconv.lowering.program import Instruction
@@ -44,6 +45,8 @@ def _overflows(flow: Flow, slot: int) -> bool:
 
 def _form_a_chain(links: tuple[Convolve, ...]) -> bool:
     if not all(link.convolution.primitive is Primitive.FORWARD for link in links):
+        return False
+    if not is_floating(links[0].convolution.dtype):
         return False
     geometries = [link.convolution.geometry for link in links]
     pattern = tuple(map(_role, geometries))

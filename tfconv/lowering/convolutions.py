@@ -6,6 +6,7 @@ import math
 
 import attrs
 
+from tfconv.graph.dtypes import is_native_float
 from tfconv.lowering.bound import Convolve
 from tfconv.lowering.flow import Flow
 from tfconv.lowering.program import Instruction
@@ -30,7 +31,7 @@ def _product(flow: Flow, instruction: Instruction) -> int | None:
     op, (a, b), outputs = instruction
     assert type(op) is MatMul
     dtype, shape = flow.specs[a].dtype, flow.shape(outputs.start)
-    if len(flow.shape(b)) != 2 or dtype.char not in "efd" or not flow.cells(a) * flow.cells(b):
+    if len(flow.shape(b)) != 2 or not is_native_float(dtype) or not flow.cells(a) * flow.cells(b):
         return None
     rows, columns = math.prod(shape[:-1]), shape[-1]
     depth = flow.cells(b) // columns

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from tfconv.graph.errors import ShapeError
 from tfconv.graph.op import Effect, Op
 from tfconv.graph.spec import Spec, is_known, known
-from tfconv.lowering.bound import Chain, Convolve, Literal, View
+from tfconv.lowering.bound import Chain, Convolve, Literal, Repacking, View
 from tfconv.lowering.program import Instruction, Program
 from tfconv.ops.convolution import ConvolutionOp
 
@@ -174,6 +174,9 @@ class Flow:
         return (
             self.fixed.issuperset(inputs)
             and op.effect is Effect.PURE
-            and type(op) not in (Chain, Convolve)
-            and sum(map(self.cells, outputs)) <= max(sum(map(self.cells, inputs)), _FEW_CELLS)
+            and not isinstance(op, Chain | Convolve)
+            and (
+                isinstance(op, Repacking | View)
+                or sum(map(self.cells, outputs)) <= max(sum(map(self.cells, inputs)), _FEW_CELLS)
+            )
         )

@@ -11,7 +11,7 @@ from tfconv.lowering.flow import Flow
 from tfconv.lowering.program import Instruction
 from tfconv.ops.array import Cast
 from tfconv.ops.elementwise import Elementwise
-from tfconv.ops.expression import FUSIBLE, FUSIBLE_DTYPES, Expression, Term
+from tfconv.ops.expression import FUSIBLE, Expression, Term, is_fusible_dtype
 from tfconv.ops.fused import Fused
 from tfconv.ops.geometry import Convolution, Primitive
 from tfconv.ops.reduction import Reduce
@@ -153,7 +153,7 @@ def _groups(flow: Flow) -> dict[int, _Group]:
 def is_fusible(flow: Flow, instruction: Instruction) -> bool:
     op, inputs, outputs = instruction
     return (type(op) is Cast or (type(op) is Elementwise and op.function in FUSIBLE)) and all(
-        flow.specs[slot].dtype in FUSIBLE_DTYPES for slot in (*inputs, *outputs)
+        is_fusible_dtype(flow.specs[slot].dtype) for slot in (*inputs, *outputs)
     )
 
 

@@ -20,7 +20,7 @@ class Lifetimes:
         first: dict[int, int] = {}
         last: dict[int, int] = {}
         for index, (op, inputs, outputs) in enumerate(instructions):
-            if type(op) is View:
+            if isinstance(op, View):
                 self._owners[outputs.start] = self.owner(inputs[0])
             for slot in outputs:
                 first[slot] = index

@@ -41,7 +41,7 @@ def free_early(flow: Flow) -> None:
             flow.specs[slot].nbytes * (1 if len(readers[slot]) == 1 and slot not in kept else 1 / 8)
             for slot in reads[index]
         )
-        cost = 0 if type(op) is View else _bytes(flow, instructions[index])
+        cost = 0 if isinstance(op, View) else _bytes(flow, instructions[index])
         return cost <= gain
 
     is_fixed = [not flow.fixed.isdisjoint(each.outputs) for each in instructions]
@@ -101,7 +101,7 @@ def _owners(flow: Flow) -> dict[int, int]:
     """For each view, the slot whose memory it shares."""
     owners: dict[int, int] = {}
     for op, inputs, outputs in flow.instructions:
-        if type(op) is View:
+        if isinstance(op, View):
             owners[outputs.start] = owners.get(inputs[0], inputs[0])
     return owners
 

@@ -38,6 +38,7 @@ def _binary(function: str, doc: str) -> Binary:
 
 negative = _unary("negative", "-x.")
 abs = _unary("abs", "|x|.")
+conj = _unary("conj", "The complex conjugate.")
 sign = _unary("sign", "-1, 0 or 1.")
 floor = _unary("floor", "The largest whole number not above x.")
 ceil = _unary("ceil", "The smallest whole number not below x.")

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tfconv.graph.arrays import as_array, as_dtype, check_convertible, conform, native
+from tfconv.graph.dtypes import is_floating, is_half
 from tfconv.graph.errors import DTypeError, ShapeError
 from tfconv.graph.op import Op
 from tfconv.graph.spec import Spec, compatible
@@ -140,7 +141,7 @@ def as_tensor(value: TensorLike, what: str) -> Tensor:
 
 def as_floating(value: TensorLike, what: str) -> Tensor:
     tensor = as_tensor(value, what)
-    if tensor.dtype.kind != "f":
+    if not is_floating(tensor.dtype):
         raise DTypeError(
             f"{what} is {tensor.dtype}, but must be floating-point; "
             "convert it with tc.cast(x, 'float32')"
@@ -155,7 +156,7 @@ def as_type(tensor: Tensor, dtype: np.dtype, name: str | None = None) -> Tensor:
 
 def widened(tensor: Tensor) -> Tensor:
     """Compositions compute half precision in float32, so that they round only once."""
-    return cast(tensor, np.float32) if tensor.dtype == np.float16 else tensor
+    return cast(tensor, np.float32) if is_half(tensor.dtype) else tensor
 
 
 def of_one_dtype(kind: str, operands: Mapping[str, TensorLike]) -> list[Tensor]:

@@ -9,7 +9,7 @@ import attrs
 from tfconv.graph.spec import is_known
 from tfconv.graph.tensor import Tensor, apply
 from tfconv.ops.array import as_type, shape, widened
-from tfconv.ops.convolution import ConvolutionOp
+from tfconv.ops.convolution import ConvolutionOp, result_dtype
 from tfconv.ops.gather import gather, scatter_add
 from tfconv.ops.geometry import Primitive
 from tfconv.ops.options import Padding
@@ -44,7 +44,7 @@ def without_boundary(op: ConvolutionOp, inputs: Sequence[Tensor]) -> Tensor:
     for axis, indices in tables.items():
         padded[axis] = sizes[axis]
         dx = scatter_add(dx, indices, padded, axis)
-    return as_type(dx, dy.dtype)
+    return as_type(dx, result_dtype(dy.dtype))
 
 
 def _tables(op: ConvolutionOp, sizes: Sequence[Size], filter_sizes: Tensor) -> dict[int, Tensor]:

@@ -9,7 +9,8 @@ import attrs
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tfconv.graph.arrays import accumulator_dtype, as_dtype
+from tfconv.graph.arrays import as_dtype
+from tfconv.graph.dtypes import accumulator_dtype
 from tfconv.graph.errors import ShapeError
 from tfconv.graph.op import Op
 from tfconv.graph.spec import Shape, Spec, known

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar, Unpack
+
+import numpy as np
 
 from tfconv.graph.errors import ArgumentTypeError, ShapeError
 from tfconv.graph.tensor import Tensor, apply
-from tfconv.ops.array import of_one_dtype, shape
+from tfconv.ops.array import as_tensor, of_one_dtype, shape
 from tfconv.ops.convolution import (
     Conv,
     ConvBackpropFilter,
@@ -66,7 +68,7 @@ def _build(
     check_keywords(kind, options)
     names = op_type.operand_names
     data = sorted(op_type.data_operands)
-    inputs = of_one_dtype(kind, {names[index]: operands[index] for index in data})
+    inputs = _operands(kind, {names[index]: operands[index] for index in data})
     for index in op_type.size_operands:
         if index < len(operands):
             inputs.insert(index, as_sizes(operands[index], f"{kind}: {names[index]}"))
@@ -86,6 +88,15 @@ def _build(
         depthwise=depthwise,
     )
     return apply(op, inputs, options.get("name")).output()
+
+
+def _operands(kind: str, operands: Mapping[str, Any]) -> list[Tensor]:
+    """They have one dtype, but that short integers of one size may differ in sign."""
+    dtypes = [getattr(operand, "dtype", None) for operand in operands.values()]
+    sizes = {d.itemsize if isinstance(d, np.dtype) and d.kind in "iu" else 0 for d in dtypes}
+    if sizes in ({1}, {2}):
+        return [as_tensor(operand, f"{kind}: {name}") for name, operand in operands.items()]
+    return of_one_dtype(kind, operands)
 
 
 def _rank_of_filter(kind: str, op_type: type[ConvolutionOp], inputs: Sequence[Tensor]) -> int:
@@ -225,7 +236,7 @@ def conv3DBackpropInput(
 ) -> Tensor:
     """`conv3DBackpropInputV2` with the sizes of `input`, whose values are not used."""
     kind = "conv3DBackpropInput"
-    x, w, dy = of_one_dtype(kind, {"input": input, "filter": filter, "out_backprop": out_backprop})
+    x, w, dy = _operands(kind, {"input": input, "filter": filter, "out_backprop": out_backprop})
     if x.ndim != 5:  # Three sizes would otherwise pass for the spatial extents alone.
         raise ShapeError(f"{kind}: input has shape {list(x.spec.shape)}, but must have rank 5")
     return _build(ConvBackpropInput, kind, (shape(x), w, dy), options, rank=3)
@@ -237,7 +248,7 @@ def conv3DBackpropFilter(
 ) -> Tensor:
     """`conv3DBackpropFilterV2` with the sizes of `filter`, whose values are not used."""
     kind = "conv3DBackpropFilter"
-    x, w, dy = of_one_dtype(kind, {"input": input, "filter": filter, "out_backprop": out_backprop})
+    x, w, dy = _operands(kind, {"input": input, "filter": filter, "out_backprop": out_backprop})
     return _build(ConvBackpropFilter, kind, (x, shape(w), dy), options, rank=3)
 
 

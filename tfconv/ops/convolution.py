@@ -14,6 +14,7 @@ from typing import ClassVar
 import attrs
 import numpy as np
 
+from tfconv.graph.dtypes import kind_of
 from tfconv.graph.errors import DTypeError, ShapeError
 from tfconv.graph.op import Op
 from tfconv.graph.spec import Shape, Spec, compatible, known
@@ -24,11 +25,20 @@ from tfconv.ops.geometry import Axis, Convolution, Geometry, Primitive
 from tfconv.ops.options import DataFormat, Padding, Pads
 from tfconv.ops.padding import AxisPadding, padded_axis, per_axis, transposed_extent
 
-_DTYPES = frozenset(map(np.dtype, ("float16", "float32", "float64")))
+# The result for integers of each size in bytes.
+_INTEGER_SUMS = {1: np.int32, 2: np.int64, 4: np.int32, 8: np.int64}
 
 # Bounds the box of cells that windows can address, padding included, so that byte offsets into
 # it stay far inside 64 bits in any kernel.
 MAX_CELLS = 2**56
+
+
+def result_dtype(operand: np.dtype) -> np.dtype:
+    return np.dtype(_INTEGER_SUMS[operand.itemsize]) if operand.kind in "iu" else operand
+
+
+def _is_supported(dtype: np.dtype) -> bool:
+    return dtype.itemsize <= {"u": 2, "i": 8, "f": 8, "c": 16}.get(kind_of(dtype), 0)
 
 
 @attrs.frozen
@@ -73,7 +83,7 @@ class ConvolutionOp(Op):
             )
         if self.primitive is not Primitive.FORWARD:
             output = input if self.primitive is Primitive.INPUT_GRADIENT else filter
-        return (Spec(operands[self.data_operands[0]].dtype, output),)
+        return (Spec(result_dtype(operands[self.data_operands[0]].dtype), output),)
 
     def convolution(
         self, operands: Sequence[Spec], result: Spec, constant_filter: bool = False
@@ -142,10 +152,11 @@ class ConvolutionOp(Op):
         return per_axis(self.padding, self.rank)
 
     def _check_data(self, name: str, operand: Spec) -> None:
-        if operand.dtype not in _DTYPES:
+        if not _is_supported(operand.dtype):
             raise DTypeError(
-                f"{self.kind}: {name} is {operand.dtype}, but convolutions take float16, float32 "
-                f"or float64; convert it with tc.cast({name}, 'float32')"
+                f"{self.kind}: {name} is {operand.dtype}, but convolutions take floats of up to 64 "
+                "bits, complex numbers of those, signed integers, uint8 and uint16; convert it "
+                f"with tc.cast({name}, 'float32')"
             )
         if len(operand.shape) != self.rank + 2:
             raise ShapeError(

@@ -21,6 +21,8 @@ from tfconv.ops.sources import TensorLike
 
 # The functions that turn integers into floats.
 _FLOATING = frozenset(("sqrt", "exp", "log", "log1p", "sigmoid", "tanh", "erf", "erfc", "divide"))
+# The functions and operands whose gradient rules do not hold for complex numbers.
+_FOR_REALS_ONLY = frozenset((("sign", 0), ("power", 1), ("relu", 0), ("relu6", 0)))
 
 
 @attrs.frozen
@@ -44,11 +46,15 @@ class Elementwise(Op):
         return (evaluate_function(self.function, operands, dtype),)
 
     def gradient(self, node: Node, index: int, *upstream: Tensor) -> Tensor | None:
-        rule = GRADIENTS[self.function][index]
+        rule, operand = GRADIENTS[self.function][index], node.inputs[index]
+        if operand.dtype.kind == "c" and (self.function, index) in _FOR_REALS_ONLY:
+            raise DTypeError(f"gradients: {self.kind} ({node.name!r}) has none for {operand!r}")
         if rule is None:
             return None
-        gradient = rule(upstream[0], node.output(), *node.inputs)
-        operand = node.inputs[index]
+        values = [node.output(), *node.inputs]
+        gradient = rule(
+            upstream[0], *(values if self.function == "abs" else map(conjugated, values))
+        )
         others = [other.spec.shape for other in node.inputs if other is not operand]
         return sum_like(gradient, operand) if may_expand(operand.spec.shape, others) else gradient
 
@@ -81,6 +87,11 @@ def where(condition: TensorLike, x: TensorLike, y: TensorLike, name: str | None 
     return apply(Elementwise("where"), inputs, name).output()
 
 
+def conjugated(tensor: Tensor) -> Tensor:
+    """An analytic function passes a gradient back through the conjugate of its derivative."""
+    return elementwise("conj", tensor) if tensor.dtype.kind == "c" else tensor
+
+
 def _erf_slope(x: Tensor) -> Tensor:
     return elementwise("exp", -(x * x)) * (2 / math.sqrt(math.pi))
 
@@ -104,7 +115,8 @@ def _first_loses(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
 GRADIENTS: dict[str, tuple[Callable[..., Tensor] | None, ...]] = {
     **dict.fromkeys(("sign", "floor", "ceil", "round"), (None,)),
     "negative": (lambda g, y, x: -g,),
-    "abs": (lambda g, y, x: g * elementwise("sign", x),),
+    "conj": (lambda g, y, x: conjugated(g),),
+    "abs": (lambda g, y, x: as_type(g, x.dtype) * elementwise("sign", x),),
     "sqrt": (lambda g, y, x: g * 0.5 / y,),
     "exp": (lambda g, y, x: g * y,),
     "log": (lambda g, y, x: g / x,),

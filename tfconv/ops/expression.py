@@ -7,6 +7,8 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
+from tfconv.graph.dtypes import is_native_float
+
 # The functions that may be fused, by their number of arguments. All have NumPy's meaning, so
 # maximum and minimum pass a NaN on, and so does relu. `cast` converts to its term's dtype.
 FUSIBLE = {
@@ -17,8 +19,10 @@ FUSIBLE = {
     **dict.fromkeys(("less", "less_equal", "equal", "not_equal", "logical_and", "logical_or"), 2),
     "where": 3,
 }
-# The dtypes that fused values may have.
-FUSIBLE_DTYPES = frozenset(map(np.dtype, ("bool", "float16", "float32", "float64")))
+
+
+def is_fusible_dtype(dtype: np.dtype) -> bool:
+    return dtype.kind == "b" or is_native_float(dtype)
 
 
 class Term(NamedTuple):

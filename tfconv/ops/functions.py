@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tfconv.graph.dtypes import is_inexact
 from tfconv.graph.errors import ArgumentError
 
 # erf is expanded around the nearest point of a grid. Past its end erfc is 0 in float64.
@@ -66,7 +67,7 @@ def _power(base: np.ndarray, exponent: np.ndarray) -> Any:
 
 
 _FROM_NUMPY = (
-    *("negative", "abs", "sign", "floor", "ceil", "sqrt", "exp", "log", "log1p", "tanh"),
+    *("negative", "abs", "sign", "floor", "ceil", "sqrt", "exp", "log", "log1p", "tanh", "conj"),
     *("add", "subtract", "multiply", "divide", "floor_divide", "mod", "maximum", "minimum"),
     *("less", "less_equal", "equal", "not_equal", "logical_and", "logical_or", "logical_not"),
     *("bitwise_and", "bitwise_or", "invert", "where"),
@@ -74,7 +75,7 @@ _FROM_NUMPY = (
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _FROM_NUMPY},
-    "round": lambda x: np.rint(x) if x.dtype.kind in "fc" else x.copy(),
+    "round": lambda x: np.rint(x) if is_inexact(x.dtype) else x.copy(),
     "power": _power,
     "relu": lambda x: np.maximum(x, x.dtype.type(0)),
     "relu6": lambda x: np.minimum(np.maximum(x, x.dtype.type(0)), x.dtype.type(6)),

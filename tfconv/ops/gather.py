@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-from tfconv.graph.arrays import accumulator_dtype, as_axis
+from tfconv.graph.arrays import as_axis
+from tfconv.graph.dtypes import accumulator_dtype
 from tfconv.graph.errors import DTypeError, ShapeError
 from tfconv.graph.op import Op
 from tfconv.graph.spec import Shape, Spec, compatible, is_known

@@ -102,7 +102,7 @@ class Convolution:
 
     primitive: Primitive
     geometry: Geometry
-    dtype: np.dtype
+    dtype: np.dtype  # of the result. Integer operands may have others.
     # A depthwise filter is shaped unlike `geometry.filter_shape` but holds the same cells in the
     # same order, so engines read filters flat and give their result this shape.
     result_shape: tuple[int, ...]

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
+from tfconv.graph.dtypes import is_half
 from tfconv.graph.errors import ShapeError
 from tfconv.graph.op import Op
 from tfconv.graph.spec import Spec, compatible
 from tfconv.graph.tensor import Node, Tensor, apply
 from tfconv.ops.array import of_one_dtype
 from tfconv.ops.broadcasting import broadcast_shapes, may_expand, sum_like
+from tfconv.ops.elementwise import conjugated
 from tfconv.ops.shaping import expand_dims, squeeze
 from tfconv.ops.sources import TensorLike
 
@@ -38,13 +40,13 @@ class MatMul(Op):
 
     def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
         dtype = operands[0].dtype
-        a, b = (x.astype(np.float32) if dtype == np.float16 else x for x in operands)
+        a, b = (x.astype(np.float32) if is_half(dtype) else x for x in operands)
         with np.errstate(all="ignore"):
             product = (a.mT if self.transpose_a else a) @ (b.mT if self.transpose_b else b)
             return (np.asarray(product, dtype, order="C"),)
 
     def gradient(self, node: Node, index: int, *upstream: Tensor) -> Tensor:
-        (a, b), (dy,) = node.inputs, upstream
+        (a, b), (dy,) = map(conjugated, node.inputs), upstream
         if index == 0 and self.transpose_a:
             gradient = matmul(b, dy, self.transpose_b, True)
         elif index == 0:

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from tfconv.graph.arrays import accumulator_dtype
+from tfconv.graph.dtypes import accumulator_dtype
 from tfconv.graph.errors import DTypeError, ShapeError
 from tfconv.graph.op import Op
 from tfconv.graph.spec import Shape, Spec, compatible, known
@@ -253,7 +253,8 @@ def avg_pool(
     if count_include_pad or pool.padding in (Padding.VALID, ((0, 0),) * len(pool.window)):
         return as_type(total / math.prod(pool.window), x.dtype, name)
     _, sizes, _ = pool.data_format.split(extents(x))
-    counts = _window_sums(pool, _ones(pool.data_format.join(1, sizes, 1), total.dtype))
+    image = broadcast_to(np.ones((), total.dtype), pool.data_format.join(1, sizes, 1))
+    counts = _window_sums(pool, image)
     return as_type(total / counts, x.dtype, name)
 
 

@@ -9,7 +9,8 @@ from typing import Any
 import attrs
 import numpy as np
 
-from tfconv.graph.arrays import accumulator_dtype, as_axes
+from tfconv.graph.arrays import as_axes
+from tfconv.graph.dtypes import accumulator_dtype
 from tfconv.graph.op import Op
 from tfconv.graph.spec import Spec, is_known
 from tfconv.graph.tensor import Node, Tensor, apply

@@ -1,7 +1,7 @@
-"""The three primitives in plain NumPy: one matrix product per tap, summed in float64.
+"""The three primitives in plain NumPy: one matrix product per tap, summed in 64 bits.
 
 Padding is never materialised: each tap just leaves out the positions where it would read some.
-The work goes block by block, so the float64 scratch does not grow with the input.
+The work goes block by block, so the scratch does not grow with the input.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from tfconv.graph.dtypes import accumulator_dtype
 from tfconv.ops.geometry import Axis, Convolution, Geometry, Primitive
 
 _BLOCK_CELLS = 2**17
@@ -31,6 +32,7 @@ def convolve(convolution: Convolution, first: np.ndarray, second: np.ndarray) ->
     if not (result.size and first.size and second.size):
         return result
     geometry = convolution.geometry
+    wide = np.dtype(np.int64) if result.dtype.kind == "i" else accumulator_dtype(result.dtype)
     with np.errstate(all="ignore"):
         match convolution.primitive:
             case Primitive.FORWARD:
@@ -38,36 +40,40 @@ def convolve(convolution: Convolution, first: np.ndarray, second: np.ndarray) ->
                 w = _filter(geometry, second)
                 for block in _blocks(geometry, y):
                     links = _links(geometry, _whole(x), block)
-                    _sum_taps(x[_at(block[:1])], w, y[_at(block)], links)
+                    _sum_taps(x[_at(block[:1])], w, y[_at(block)], links, wide)
             case Primitive.INPUT_GRADIENT:
                 dy, dx = _image(geometry, first), _image(geometry, result)
-                w = _filter(geometry, second).swapaxes(-1, -2)
+                w = _filter(geometry, second.conj() if wide.kind == "c" else second).mT
                 for block in _blocks(geometry, dx):
                     links = ((tap, o, i) for tap, i, o in _links(geometry, block, _whole(dy)))
-                    _sum_taps(dy[_at(block[:1])], w, dx[_at(block)], links)
+                    _sum_taps(dy[_at(block[:1])], w, dx[_at(block)], links, wide)
             case Primitive.FILTER_GRADIENT:
                 x, dy = _image(geometry, first), _image(geometry, second)
-                _filter(geometry, result)[...] = _filter_gradient(geometry, x, dy)
+                _filter(geometry, result)[...] = _filter_gradient(geometry, x, dy, wide)
     return result
 
 
-def _sum_taps(source: np.ndarray, w: np.ndarray, target: np.ndarray, links: Iterator[Link]) -> None:
-    total = np.zeros(target.shape)
+def _sum_taps(
+    source: np.ndarray, w: np.ndarray, target: np.ndarray, links: Iterator[Link], wide: np.dtype
+) -> None:
+    total = np.zeros(target.shape, wide)
     while batch := list(itertools.islice(links, _TAPS_PER_SUM)):
-        partial = np.zeros(target.shape)
+        partial = np.zeros(target.shape, wide)
         for tap, read, written in batch:
             cells = partial[written]
-            cells += (_matrices(source[read]) @ w[tap].astype(np.float64)).reshape(cells.shape)
+            cells += (_matrices(source[read], wide) @ w[tap].astype(wide)).reshape(cells.shape)
         total += partial
     target[...] = total
 
 
-def _filter_gradient(geometry: Geometry, x: np.ndarray, dy: np.ndarray) -> np.ndarray:
-    total = _filter(geometry, np.zeros(geometry.filter_shape))
+def _filter_gradient(
+    geometry: Geometry, x: np.ndarray, dy: np.ndarray, wide: np.dtype
+) -> np.ndarray:
+    total = _filter(geometry, np.zeros(geometry.filter_shape, wide))
     for block in _blocks(geometry, dy):
         samples, outputs = x[_at(block[:1])], dy[_at(block)]
         for tap, i, o in _links(geometry, _whole(x), block):
-            total[tap] += _matrices(samples[i]).swapaxes(1, 2) @ _matrices(outputs[o])
+            total[tap] += _matrices(samples[i], wide).mT.conj() @ _matrices(outputs[o], wide)
     return total
 
 
@@ -110,9 +116,9 @@ def _at(block: Sequence[range]) -> Index:
     return (slice(None), *(slice(part.start, part.stop) for part in block))
 
 
-def _matrices(cells: np.ndarray) -> np.ndarray:
-    """[groups, positions, channels] in float64."""
-    return cells.astype(np.float64, order="C").reshape(cells.shape[0], -1, cells.shape[-1])
+def _matrices(cells: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """[groups, positions, channels]."""
+    return cells.astype(dtype, order="C").reshape(cells.shape[0], -1, cells.shape[-1])
 
 
 def _image(geometry: Geometry, array: np.ndarray) -> np.ndarray:

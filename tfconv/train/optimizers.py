@@ -13,6 +13,7 @@ import numpy as np
 import tfconv as tc
 from tfconv.autodiff import backpropagate
 from tfconv.graph.arrays import as_amount, as_fraction, as_number, is_sequence
+from tfconv.graph.dtypes import is_floating
 from tfconv.graph.spec import known
 from tfconv.graph.tensor import Node, Tensor, apply, ordered
 from tfconv.nn.fields import setting
@@ -291,7 +292,7 @@ class RMSProp(Optimizer):
 
 
 def is_trainable(variable: Tensor) -> bool:
-    return as_variable(variable, "each variable").trainable and variable.dtype.kind == "f"
+    return as_variable(variable, "each variable").trainable and is_floating(variable.dtype)
 
 
 def track(statistics: Iterable[Statistic]) -> list[Tensor]:

@@ -9,6 +9,7 @@ import tfconv as tc
 from tfconv.autodiff import backpropagate
 from tfconv.engines.forking import cached_property
 from tfconv.graph.cache import BoundedCache
+from tfconv.graph.dtypes import is_floating
 from tfconv.graph.editing import rebuilt
 from tfconv.graph.op import Effect
 from tfconv.graph.spec import compatible
@@ -54,7 +55,7 @@ class Wiring:
         self.seeds = {
             name: tc.placeholder(tensor.dtype, tensor.spec.shape, "output_gradient")
             for name, tensor in results.items()
-            if tensor.dtype.kind == "f"
+            if is_floating(tensor.dtype)
         }
         self._shapes: dict[Tensor, Tensor] = {}
         self._passes: BoundedCache[object, Backward] = BoundedCache(_BACKWARD_PASSES)
@@ -170,7 +171,7 @@ class Wiring:
     @cached_property
     def saved(self) -> list[Tensor]:
         """What the forward pass computes and any backward pass or update reads."""
-        inputs = [tensor for tensor in self.feeds.values() if tensor.dtype.kind == "f"]
+        inputs = [tensor for tensor in self.feeds.values() if is_floating(tensor.dtype)]
         gradients = self.backward(self.seeds, inputs)
         at_hand = self._forward | set(self._shapes.values())
         roots = [g.node for g in (*gradients.parameters.values(), *gradients.others)]

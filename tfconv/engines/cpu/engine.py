@@ -13,6 +13,7 @@ from tfconv.engines.correlation import Phase
 from tfconv.engines.cpu import chains, convolutions
 from tfconv.engines.cpu.algorithms.base import Forward
 from tfconv.engines.cpu.fourier import kernels as fourier
+from tfconv.engines.cpu.integers import doubles, lanes
 from tfconv.engines.cpu.job import Team
 from tfconv.engines.cpu.machine import Machine, host
 from tfconv.engines.cpu.memory import allocator
@@ -28,7 +29,10 @@ from tfconv.engines.host import HostEngine
 from tfconv.engines.protocol import Kernel
 from tfconv.graph.op import Op
 from tfconv.graph.spec import Spec, known
-from tfconv.lowering.bound import Chain
+from tfconv.lowering.bound import Chain, Convolve
+from tfconv.lowering.complex import as_real
+from tfconv.lowering.flow import Flow
+from tfconv.lowering.program import Instruction
 from tfconv.ops.geometry import Convolution, Primitive
 from tfconv.ops.recurrence import LstmBackprop, Recurrence
 
@@ -44,8 +48,20 @@ class CpuEngine(HostEngine):
         self._direct = Planner(self.team, direct_only=True)
         self.cache_bytes = self.team.machine.cores * self.team.machine.l2_bytes
 
+    def legalise(self, flow: Flow, instruction: Instruction) -> int | None:
+        op = instruction.op
+        assert type(op) is Convolve
+        dtype = op.convolution.dtype
+        if dtype.kind != "i":
+            return as_real(flow, instruction) if dtype.kind == "c" else None
+        if dtype == lanes.INT32 and not self._takes_fft(_in_doubles(op.convolution)):
+            return lanes.in_lanes(flow, instruction)
+        return flow.emit(doubles.ThroughDoubles(op.convolution, op.origin), *instruction.inputs)
+
     def operation(self, op: Op, operands: Sequence[Spec]) -> Kernel:
         results = op.infer(operands)
+        if type(op) is doubles.ThroughDoubles and _phases(op.convolution)[0]:
+            return self._through_doubles(op.convolution)
         if type(op) is Chain:
             work: Work | None = chains.chain(
                 [link.convolution for link in op.links], self.team, self._band
@@ -58,6 +74,22 @@ class CpuEngine(HostEngine):
             return super().operation(op, operands)
         return work.kernel(self.team, *(allocator(known(r.shape), r.dtype) for r in results))
 
+    def _through_doubles(self, convolution: Convolution) -> Kernel:
+        floating = _in_doubles(convolution)
+        if self._takes_fft(floating):  # even on several digits, it beats the plain sum
+            return doubles.kernel(convolution, self.team, self.convolution(floating), None)
+        plain = CpuEngine(self.team.threads, "direct", self.team.machine)
+        # Winograd's filter gradient has no bound on its error to round by.
+        is_bounded = convolution.primitive is not Primitive.FILTER_GRADIENT
+        fastest = self.convolution(floating) if is_bounded else None
+        return doubles.kernel(convolution, self.team, fastest, lambda: plain.convolution(floating))
+
+    def _takes_fft(self, convolution: Convolution) -> bool:
+        correlations = [phase.correlation for phase in _phases(convolution)[0]]
+        if convolution.primitive is Primitive.FILTER_GRADIENT:
+            return any(map(self.planner.gradient_fft, correlations))
+        return bool(self.planner.forward_fft(correlations, constant_filter=False))
+
     def _band(self, convolution: Convolution) -> Work:
         alone = self.team._replace(threads=1)
         phase = correlation.forward(convolution.geometry, convolution.dtype)
@@ -68,17 +100,9 @@ class CpuEngine(HostEngine):
         )
 
     def convolution(self, convolution: Convolution) -> Kernel:
-        geometry, dtype = convolution.geometry, convolution.dtype
-        phases: Sequence[Phase] = []
-        complete = False
-        if 0 in (*geometry.input_shape, *geometry.output_shape):
-            pass
-        elif convolution.primitive is Primitive.FILTER_GRADIENT:
-            return self._filter_gradient(convolution, correlation.forward(geometry, dtype))
-        elif convolution.primitive is Primitive.FORWARD:
-            phases, complete = [correlation.forward(geometry, dtype)], True
-        else:
-            phases, complete = correlation.input_gradient(geometry, dtype)
+        phases, complete = _phases(convolution)
+        if phases and convolution.primitive is Primitive.FILTER_GRADIENT:
+            return self._filter_gradient(convolution, phases[0])
         return self._correlate(convolution, phases, complete=complete)
 
     def _correlate(
@@ -147,3 +171,17 @@ class CpuEngine(HostEngine):
             )
             return Kernel(runner(write, 2, allocator(shape, dtype)), blocks.name, write=write)
         return generated().kernel(self.team, allocator(shape, dtype))
+
+
+def _phases(convolution: Convolution) -> tuple[Sequence[Phase], bool]:
+    """With whether they cover the result. An empty sum has none."""
+    geometry, dtype = convolution.geometry, convolution.dtype
+    if 0 in (*geometry.input_shape, *geometry.output_shape):
+        return [], False
+    if convolution.primitive is Primitive.INPUT_GRADIENT:
+        return correlation.input_gradient(geometry, dtype)
+    return [correlation.forward(geometry, dtype)], True
+
+
+def _in_doubles(convolution: Convolution) -> Convolution:
+    return attrs.evolve(convolution, dtype=correlation.DOUBLE)

@@ -71,7 +71,10 @@ class Planner:
         return sum(_best_forward(self, _typical(phase), constant_filter).cycles for phase in phases)
 
     def _suits_fft(self, c: Correlation) -> bool:
-        return not self.direct_only and c.taps >= FEWEST_TAPS
+        return self._may_transform(c) and c.taps >= FEWEST_TAPS
+
+    def _may_transform(self, c: Correlation) -> bool:
+        return not self.direct_only and c.compute.kind == "f"
 
     def forward_candidates(self, c: Correlation, *, constant_filter: bool) -> Iterator[Forward]:
         machine = self.team.machine
@@ -82,7 +85,7 @@ class Planner:
             yield Direct(c, machine, strict=self.direct_only, dots=True)
         if depthwise.applies(c, machine):
             yield depthwise.Depthwise(c, machine)
-        if not self.direct_only:
+        if self._may_transform(c):
             for tiles in tiling.promising(c, cold_filter=self.cold_filter):
                 yield Winograd(
                     c, machine, tiles, constant_filter=constant_filter, cold_filter=self.cold_filter
@@ -95,7 +98,7 @@ class Planner:
             yield RowsGradient(c, machine)
         if depthwise.applies(c, machine):
             yield depthwise.DepthwiseGradient(c, machine)
-        if not self.direct_only and winograd_gradient.applies(c):
+        if self._may_transform(c) and winograd_gradient.applies(c):
             for tiles in tiling.promising(c):
                 yield winograd_gradient.WinogradGradient(c, machine, tiles)
 

@@ -24,18 +24,23 @@ class Summation(NamedTuple):
     totals: np.dtype
 
 
+def widest(dtype: np.dtype) -> np.dtype:
+    """For totals that take any number of terms. Integers have no rounding to keep out."""
+    return DOUBLE if dtype.kind == "f" else dtype
+
+
 def summation(terms: int, dtype: np.dtype) -> Summation:
     if terms <= BUDGET:
         return Summation(BUDGET, dtype)
     for block in (BLOCK, 96, 80):
         if block + -(-terms // block) <= BUDGET:
             return Summation(block, dtype)
-    return Summation(BLOCK, DOUBLE)
+    return Summation(BLOCK, widest(dtype))
 
 
 def totals_for(blocks: int, dtype: np.dtype, block: int = BLOCK, budget: int = BUDGET) -> np.dtype:
     """The dtype in which to add up this many blocks."""
-    return dtype if block + blocks <= budget else DOUBLE
+    return dtype if block + blocks <= budget else widest(dtype)
 
 
 def default_block(machine: Machine, row_bytes: int) -> int:

@@ -14,12 +14,15 @@ import numpy as np
 
 from tfconv.engines.cuda import planner, recording
 from tfconv.engines.cuda.device import Buffer, Device, DeviceSnapshot, byte_block
-from tfconv.engines.cuda.source import POINTER_ALIGNMENT, check_dtype
+from tfconv.engines.cuda.source import POINTER_ALIGNMENT, check_dtype, lacking
 from tfconv.engines.cuda.work import Check, Work
 from tfconv.engines.protocol import Kernel, Preparation
+from tfconv.graph.dtypes import is_floating
 from tfconv.graph.op import Op
 from tfconv.graph.snapshot import Snapshot
 from tfconv.graph.spec import Spec
+from tfconv.lowering.flow import Flow
+from tfconv.lowering.program import Instruction
 from tfconv.ops.geometry import Convolution
 from tfconv.ops.tables import Table
 
@@ -118,6 +121,10 @@ class CudaEngine:
             for resident in list(self._residents)[: -kept or None]:
                 del self._residents[resident]
                 resident.evict()
+
+    def legalise(self, flow: Flow, instruction: Instruction) -> None:
+        if not is_floating(dtype := flow.specs[instruction.inputs[0]].dtype):
+            raise lacking(f"{dtype} convolutions", instruction.op.kind)
 
     def convolution(self, convolution: Convolution) -> Kernel:
         return self._kernel(planner.convolution(convolution, is_exact=self._is_exact))

@@ -47,6 +47,7 @@ from tfconv.ops.slicing import Slice
 
 def convolution(problem: Convolution, *, is_exact: bool) -> Work:
     geometry, dtype, primitive = problem.geometry, problem.dtype, problem.primitive
+    check_dtype(dtype, "a convolution")
     x, w, y = geometry.input_shape, geometry.filter_shape, geometry.output_shape
     shapes = {Primitive.FORWARD: (x, w), Primitive.INPUT_GRADIENT: (y, w)}.get(primitive, (x, y))
     others = problem.epilogue.inputs[1:] if problem.epilogue else ()

@@ -222,8 +222,12 @@ def fitted(count: int, least: int, most: int) -> int:
 
 
 def check_dtype(dtype: np.dtype, what: str) -> None:
-    if dtype.kind == "c" or dtype.itemsize > 8:
-        raise DTypeError(f"{what}: the cuda engine lacks {dtype}; use Session(engine='cpu')")
+    if dtype.kind not in "biuf" or dtype.itemsize > 8:
+        raise lacking(str(dtype), what)
+
+
+def lacking(feature: str, what: str) -> DTypeError:
+    return DTypeError(f"{what}: the cuda engine lacks {feature}; use Session(engine='cpu')")
 
 
 def _short_name(dtype: np.dtype) -> str:

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-from tfconv.engines.correlation import DOUBLE, Correlation
+from tfconv.engines.correlation import Correlation
 from tfconv.engines.cpu.algorithms import partials
 from tfconv.engines.cpu.algorithms.base import Algorithm, Boxes, FilterGradient, Forward, Stages
 from tfconv.engines.cpu.algorithms.depthwise_kernels import (
@@ -40,6 +40,7 @@ from tfconv.engines.cpu.routines import sliding
 from tfconv.engines.cpu.routines.copy import Clear
 from tfconv.engines.cpu.routines.expression import Afterwards
 from tfconv.engines.cpu.routines.sliding import Pieces, Tile
+from tfconv.engines.cpu.summation import widest
 
 
 def applies(correlation: Correlation, machine: Machine) -> bool:
@@ -196,12 +197,12 @@ class DepthwiseGradient(_Depthwise, FilterGradient):
     def stages(
         self, exact: Correlation, x: Operand, dy: Operand, dw: Operand, workspace: Operand
     ) -> Stages:
-        c = self.correlation
-        split = partials.Split.of(self, exact, self.packing.size, DOUBLE)
+        c, wide = self.correlation, widest(self.correlation.compute)
+        split = partials.Split.of(self, exact, self.packing.size, wide)
         tables = Table.of([self.parameters, split.table, Table.of(*exact.axes)])
         tiles = tuple(GradientTiles(t._replace(totals=None), c.dtype, c.inputs) for t in self.tiles)
-        routine = GradientTask(Locate(self.rank, c.dtype), tiles, Clear(c.compute), Clear(DOUBLE))
+        routine = GradientTask(Locate(self.rank, c.dtype), tiles, Clear(c.compute), Clear(wide))
         stage = Stage(
             routine, tables, (x, dy, workspace), split.tasks, self.work, self.scratch.size
         )
-        return split.unpacked(stage, self.packing, DOUBLE, workspace, dw)
+        return split.unpacked(stage, self.packing, wide, workspace, dw)

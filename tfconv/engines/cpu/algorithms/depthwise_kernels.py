@@ -10,7 +10,7 @@ from typing import ClassVar, Generic, NamedTuple
 import attrs
 import numpy as np
 
-from tfconv.engines.correlation import DOUBLE, Span
+from tfconv.engines.correlation import Span
 from tfconv.engines.cpu.algorithms import partials
 from tfconv.engines.cpu.algorithms.base import BOXES, PARAMETERS, X
 from tfconv.engines.cpu.boxes import Box
@@ -266,7 +266,7 @@ class GradientTask(_Task):
         share = partials.Share(k, tables[BOXES], task, channel_axes=1)
         (first,), (vectors,) = share.channels
         size = vectors * p.vector_size
-        part = share.part_of(parts.of(DOUBLE)) + first * p.vector_size
+        part = share.part_of(parts.of(self.clear_part.dtype)) + first * p.vector_size
         totals, pending = scratch.at_byte(p.totals_at, dtype), k.table([0])
         self.clear_part.call(k, part, size)
         self.clear.call(k, totals, size)
@@ -274,7 +274,7 @@ class GradientTask(_Task):
         def drain() -> None:
             with k.loop(size, step=lanes) as at:
                 (part + at).store(
-                    (part + at).load(lanes) + (totals + at).load(lanes).astype(DOUBLE)
+                    (part + at).load(lanes) + (totals + at).load(lanes).astype(part.dtype)
                 )
                 (totals + at).store(k.zeros(lanes, dtype))
             pending[0] = 0

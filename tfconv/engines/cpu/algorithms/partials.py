@@ -14,13 +14,14 @@ from typing import Generic, NamedTuple
 import attrs
 import numpy as np
 
-from tfconv.engines.correlation import DOUBLE, Correlation
+from tfconv.engines.correlation import Correlation
 from tfconv.engines.cpu.algorithms.base import Algorithm, Stages
 from tfconv.engines.cpu.boxes import Box, grid
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
 from tfconv.engines.cpu.job import Stage, Table
 from tfconv.engines.cpu.packing import Packing
 from tfconv.engines.cpu.pool import Operand
+from tfconv.engines.cpu.summation import widest
 
 _MOST_BYTES = 32 << 20
 _SERIAL_CYCLES = 40_000
@@ -104,7 +105,7 @@ class _Parameters(NamedTuple, Generic[N]):
 def add_parts(
     parts: int, size: int, source: Operand, source_dtype: np.dtype, target: Operand, dtype: np.dtype
 ) -> Stage:
-    """Sum consecutive arrays of `size` cells in float64. The target may be the first of them."""
+    """Sum consecutive arrays of `size` cells, widely. The target may be the first of them."""
     parameters = Table.of(_Parameters(size, parts))
     tasks = -(-size // _CELLS_PER_TASK)
     return Stage(
@@ -129,8 +130,8 @@ class _AddParts(Routine):
         p = k.read(_Parameters, parameters)
         start = task * _CELLS_PER_TASK
         for lanes, offset in k.vectors((p.size - start).min(_CELLS_PER_TASK), (16, 1)):
-            total = [k.zeros(lanes, DOUBLE)]
+            total = [k.zeros(lanes, widest(self.source))]
             with k.loop(p.parts, carry=total) as part:
                 cells = source.of(self.source) + (part * p.size + start + offset)
-                total[0] += cells.load(lanes).astype(DOUBLE)
+                total[0] += cells.load(lanes).astype(total[0].dtype)
             (target.of(self.target) + (start + offset)).store(total[0])

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import attrs
 import numpy as np
 
-from tfconv.engines.correlation import DOUBLE, Correlation
+from tfconv.engines.correlation import Correlation
 from tfconv.engines.cpu.algorithms import partials
 from tfconv.engines.cpu.algorithms.base import Algorithm, Boxes, FilterGradient, Forward, Stages
 from tfconv.engines.cpu.algorithms.rows_kernels import (
@@ -29,6 +29,7 @@ from tfconv.engines.cpu.pool import Operand
 from tfconv.engines.cpu.routines import sliding
 from tfconv.engines.cpu.routines.copy import Clear
 from tfconv.engines.cpu.routines.sliding import Pieces, Tile
+from tfconv.engines.cpu.summation import widest
 
 
 @attrs.frozen(cache_hash=True)
@@ -206,7 +207,8 @@ class RowsGradient(_Rows, FilterGradient):
     def stages(
         self, exact: Correlation, x: Operand, dy: Operand, dw: Operand, workspace: Operand
     ) -> Stages:
-        split = partials.Split.of(self, exact, self.packing.size, DOUBLE)
+        wide = widest(self.correlation.compute)
+        split = partials.Split.of(self, exact, self.packing.size, wide)
         tables = Table.of([self.parameters, split.table, self.x.of_x(exact), self.y.of_y(exact)])
         tiles = tuple(
             GradientSweep(tile._replace(totals=None), self.streamed_lines(tile))
@@ -217,9 +219,9 @@ class RowsGradient(_Rows, FilterGradient):
             self.pieces.axis,
             tiles,
             Clear(self.correlation.compute),
-            Clear(DOUBLE),
+            Clear(wide),
         )
         stage = Stage(
             routine, tables, (x, dy, workspace), split.tasks, self.work, self.scratch.size
         )
-        return split.unpacked(stage, self.packing, DOUBLE, workspace, dw)
+        return split.unpacked(stage, self.packing, wide, workspace, dw)

@@ -7,7 +7,6 @@ from typing import Generic, NamedTuple
 
 import attrs
 
-from tfconv.engines.correlation import DOUBLE
 from tfconv.engines.cpu.algorithms import partials
 from tfconv.engines.cpu.algorithms.base import BOXES, PARAMETERS, X, Y
 from tfconv.engines.cpu.boxes import Box, volume
@@ -235,7 +234,7 @@ class GradientTask(Routine):
         p, lanes = s.p, tiles[0].lanes
         share = partials.Share(k, tables[BOXES], task, channel_axes=1)
         (first,), (groups,) = share.channels
-        part = share.part_of(parts.of(DOUBLE)) + first * p.blocks * p.block_size
+        part = share.part_of(parts.of(self.clear_part.dtype)) + first * p.blocks * p.block_size
         totals = scratch.at_byte(p.totals_at, s.x.dtype)
         self.clear_part.call(k, part, groups * p.blocks * p.block_size)
         self.clear.call(k, totals, p.block_size * lanes)
@@ -262,6 +261,6 @@ class GradientTask(Routine):
                 with k.loop(p.block_size, step=lanes) as weight:
                     vectors = [totals + (weight + i) * lanes for i in range(lanes)]
                     total = reduce_each([vector.load(lanes) for vector in vectors], Vec.__add__)
-                    (sums + weight).store((sums + weight).load(lanes) + total.astype(DOUBLE))
+                    (sums + weight).store((sums + weight).load(lanes) + total.astype(sums.dtype))
                     for vector in vectors:
                         vector.store(k.zeros(lanes, totals.dtype))

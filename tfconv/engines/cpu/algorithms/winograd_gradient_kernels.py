@@ -108,7 +108,7 @@ class GradientTask(Routine):
 
             with k.loop(panels) as panel:
                 block = totals + panel * p.block_size
-                (block + (p.block_size - 1)).store(signed[0].splat(1, INDEX).to_float(totals.dtype))
+                (block + (p.block_size - 1)).store(signed[0].splat(1, INDEX).astype(totals.dtype))
                 if self.finish:
                     k.call(self.finish, tables[PARAMETERS], first_block + panel, block, result)
 

@@ -9,10 +9,15 @@ from typing import Any, Self, TypeAlias, TypeVar
 import numpy as np
 from llvmlite import ir
 
+from tfconv.engines.cpu.codegen import halves
 from tfconv.engines.cpu.machine import Machine
+from tfconv.graph.dtypes import is_half
 
 INDEX = np.dtype(np.int64)
-_HALF, _SINGLE, _INT32 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.int32)
+_SINGLE, _DOUBLE, _INT32 = map(np.dtype, ("float32", "float64", "int32"))
+# Two 16-bit integers in a lane. Multiplying two such gives the sum of both products, and adding
+# treats the lanes as the 32-bit integers that those are.
+PAIRS = np.dtype([("low", np.int16), ("high", np.int16)])
 I64, I32, ADDRESS = ir.IntType(64), ir.IntType(32), ir.PointerType()
 
 
@@ -188,7 +193,7 @@ def _is(value: Index, constant: int) -> bool:
 
 
 class Vec(Value):
-    """A vector of floats or signed integers, of any length: LLVM splits or widens it to fit."""
+    """A vector of floats or integers, of any length: LLVM splits or widens it to fit."""
 
     def __init__(self, emitter: Emitter, raw: ir.Value, dtype: np.dtype) -> None:
         super().__init__(emitter, raw)
@@ -219,7 +224,17 @@ class Vec(Value):
         return self._apply("sub", other)
 
     def __mul__(self, other: Vec | float) -> Vec:
-        return self._apply("mul", other)
+        if self.dtype != PAIRS:
+            return self._apply("mul", other)
+        # LLVM makes one instruction of this on x86.
+        builder, split = self.emitter.builder, ir.VectorType(ir.IntType(16), 2 * self.lanes)
+        a, b = (
+            Vec(self.emitter, builder.bitcast(raw, split), PAIRS["low"]).astype(_INT32)
+            for raw in (self.raw, self._operand(other))
+        )
+        products = a * b
+        low, high = (products.shuffle(range(first, products.lanes, 2)) for first in (0, 1))
+        return (low + high).view(PAIRS)
 
     def __neg__(self) -> Vec:
         return self.like(self.emitter.builder.fneg(self.raw))
@@ -262,7 +277,7 @@ class Vec(Value):
 
     def canonical(self) -> Vec:
         """With one NaN for all. Which one a sum keeps follows the order of an FMA's registers."""
-        return self.nan_where(self.is_nan())
+        return self.nan_where(self.is_nan()) if self.dtype.kind == "f" else self
 
     def nan_where(self, condition: Bool) -> Vec:
         """All bits set spell a NaN, and setting them is cheaper than a blend."""
@@ -277,6 +292,8 @@ class Vec(Value):
 
     def fma(self, factor: Vec | float, addend: Vec) -> Vec:
         """self * factor + addend, rounded once where the CPU can."""
+        if self.dtype.kind != "f":
+            return self * factor + addend
         return self._intrinsic("fmuladd", factor, addend)
 
     def pinned(self) -> Vec:
@@ -294,13 +311,9 @@ class Vec(Value):
     def floor(self) -> Vec:
         return self._intrinsic("floor")
 
-    def rounded_to_half(self) -> Vec:
-        if self.emitter.machine.converts_half:
-            return self.astype(_HALF).astype(self.dtype)
-        return _widen_half(_narrow_to_half(self))
-
-    def to_float(self, dtype: np.dtype) -> Vec:
-        return self._cast("sitofp", dtype)
+    def rounded_to(self, half: np.dtype) -> Vec:
+        """Singles with the values that they would have as float16 or bfloat16."""
+        return halves.widened(halves.narrowed(self, half), half)
 
     def sqrt(self) -> Vec:
         return self._intrinsic("sqrt")
@@ -345,10 +358,18 @@ class Vec(Value):
         return self._cast("bitcast", dtype)
 
     def astype(self, dtype: np.dtype) -> Vec:
-        """Another width of the same kind."""
+        """Integers wrap. A float becomes the nearest integer, and must be below 2**51."""
         if dtype == self.dtype:
             return self
-        widen, narrow = ("fpext", "fptrunc") if dtype.kind == "f" else ("sext", "trunc")
+        if self.dtype.kind == "f" and dtype.kind != "f":
+            # Adding this leaves the integer in the low bits. Only AVX-512 has an instruction.
+            bias = self.astype(_DOUBLE).filled(1.5 * 2**52)
+            return ((self.astype(_DOUBLE) + bias).view(INDEX) - bias.view(INDEX)).astype(dtype)
+        is_unsigned = self.dtype.kind == "u"
+        if dtype.kind == "f" and self.dtype.kind != "f":
+            return self._cast("uitofp" if is_unsigned else "sitofp", dtype)
+        widen = "fpext" if dtype.kind == "f" else "zext" if is_unsigned else "sext"
+        narrow = "fptrunc" if dtype.kind == "f" else "trunc"
         return self._cast(widen if dtype.itemsize > self.dtype.itemsize else narrow, dtype)
 
 
@@ -365,7 +386,7 @@ class Pointer(Value):
 
     @property
     def loaded_dtype(self) -> np.dtype:
-        return _SINGLE if self.dtype == _HALF else self.dtype
+        return _SINGLE if is_half(self.dtype) else self.dtype
 
     def of(self, dtype: np.dtype) -> Pointer:
         return Pointer(self.emitter, self.raw, dtype)
@@ -395,24 +416,22 @@ class Pointer(Value):
         builder.store(raw, (self + offset).raw)
 
     def load(self, lanes: int) -> Vec:
-        if self.dtype == _HALF and not self.emitter.machine.converts_half:
-            return _widen_half(self.of(bits_dtype(_HALF)).load(lanes))
+        if is_half(self.dtype):
+            return halves.widened(self.of(bits_dtype(self.dtype)).load(lanes), self.dtype)
         shape = ir.VectorType(element_type(self.dtype), lanes)
         raw = self.emitter.builder.load(self.raw, typ=shape, align=self.dtype.itemsize)
-        loaded = Vec(self.emitter, raw, self.dtype)
-        return loaded.astype(self.loaded_dtype)
+        return Vec(self.emitter, raw, self.dtype)
 
     def broadcast(self, lanes: int) -> Vec:
         return self.load(1).shuffle([0] * lanes)
 
     def store(self, vector: Vec) -> None:
-        if self.dtype == _HALF:
-            vector = vector.astype(_SINGLE)  # x86 converts to half from single only
-            if not self.emitter.machine.converts_half:
-                self.of(bits_dtype(_HALF)).store(_narrow_to_half(vector))
-                return
-        raw = vector.astype(self.dtype).raw
-        self.emitter.builder.store(raw, self.raw, align=self.dtype.itemsize)
+        if is_half(self.dtype):
+            bits = halves.narrowed(vector.astype(_SINGLE), self.dtype)
+            self.of(bits.dtype).store(bits)
+        else:
+            raw = vector.astype(self.dtype).raw
+            self.emitter.builder.store(raw, self.raw, align=self.dtype.itemsize)
 
     def prefetch(self) -> None:
         """Ask for this line in the level-2 cache. Any address will do: a prefetch never faults."""
@@ -439,26 +458,3 @@ class Pointer(Value):
         builder: Any = self.emitter.builder
         outcome = builder.cmpxchg(self.raw, I64(expected), I64(value), "seq_cst")
         return Bool(self.emitter, builder.extract_value(outcome, 1))
-
-
-_REBIAS = (127 - 15) << 23  # the difference between the exponent fields of single and half
-
-
-def _widen_half(half_bits: Vec) -> Vec:
-    bits = half_bits.astype(_INT32)
-    shifted = (bits & 0x7FFF) << 13
-    finite = (shifted.view(_SINGLE) * 2.0**112).view(_INT32)  # also normalises a subnormal
-    magnitude = (shifted < (0x7C00 << 13)).select(finite, shifted | 0x7F800000)
-    return (magnitude | ((bits & 0x8000) << 16)).view(_SINGLE)
-
-
-def _narrow_to_half(single: Vec) -> Vec:
-    bits = single.magnitude()
-    # Adding 0.5 leaves a subnormal half, correctly rounded, in the low bits.
-    subnormal = (bits.view(_SINGLE) + 0.5).view(_INT32) - (126 << 23)
-    to_even = (bits >> 13) & 1
-    normal = (bits - _REBIAS + 0xFFF + to_even) >> 13
-    infinity = single.emitter.vector([0x7C00] * single.lanes, _INT32)
-    number = (bits < (_REBIAS + (1 << 23))).select(subnormal, normal.min(infinity))
-    magnitude = (bits < 0x7F800001).select(number, infinity | 0x200)
-    return magnitude | ((single.view(_INT32) >> 16) & 0x8000)

@@ -9,14 +9,25 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from tfconv.engines.cpu.integers.lanes import Pair
 from tfconv.engines.cpu.machine import Machine
-from tfconv.engines.cpu.operations import elementwise, indexing, moves, pooling, random, reductions
+from tfconv.engines.cpu.operations import (
+    conversions,
+    elementwise,
+    indexing,
+    moves,
+    pooling,
+    random,
+    reductions,
+)
 from tfconv.engines.cpu.pool import MOST_ARRAYS
 from tfconv.engines.cpu.work import Work
 from tfconv.engines.views import rearrangement, whole
+from tfconv.graph.dtypes import is_native_float
 from tfconv.graph.op import Op
 from tfconv.graph.spec import Spec, known
 from tfconv.lowering.bound import FusedSum, Update
+from tfconv.ops.array import Cast
 from tfconv.ops.broadcasting import BroadcastTo, SumTo
 from tfconv.ops.fused import Fused
 from tfconv.ops.gather import Gather, ScatterAdd
@@ -35,7 +46,7 @@ def plan(
     if not (operands and results) or len(specs) > MOST_ARRAYS or any(0 in s.shape for s in specs):
         return None
     source, shape, dtype = known(operands[0].shape), known(results[0].shape), results[0].dtype
-    is_float = dtype.kind == "f" and dtype.itemsize <= 8
+    is_float = is_native_float(dtype)
     # Overlapping sums in memory would round a half at every step.
     sums_in_place = is_float and dtype.itemsize > 2
     match op:
@@ -43,6 +54,10 @@ def plan(
             views = [whole(number, spec, len(shape)) for number, spec in enumerate(specs)]
             stage = elementwise.stage(expression, shape, views, machine)
             return Work("generated", [stage], len(operands), interruptible=type(op) is not Update)
+        case Cast() if operands[0].dtype.kind in "iu" and (is_float or dtype.kind in "iu"):
+            return conversions.convert(math.prod(shape), operands[0].dtype, dtype)
+        case Pair():
+            return conversions.pair(shape[0], shape[1], operands[0].dtype)
         case FusedSum(expression, axes) if is_float:
             shapes = [known(spec.shape) for spec in operands]
             return reductions.fused_sum(expression, shapes, axes, machine)

@@ -40,5 +40,5 @@ class _Uniform(Routine):
         for lanes, cell in k.vectors((table[1] - start).min(_CELLS_PER_TASK), (8, 1)):
             counters = (first[0] + start + cell).splat(lanes, INDEX) + k.vector(range(lanes), INDEX)
             whole = _splitmix64(key.shuffle([0] * lanes), counters) >> 64 - UNIFORM_BITS
-            fraction = whole.astype(np.dtype(np.int32)).to_float(SINGLE) * 2.0**-UNIFORM_BITS
+            fraction = whole.astype(np.dtype(np.int32)).astype(SINGLE) * 2.0**-UNIFORM_BITS
             (result.of(SINGLE) + (start + cell)).store(fraction)

@@ -12,9 +12,10 @@ import numpy as np
 from tfconv.engines.correlation import DOUBLE, SINGLE
 from tfconv.engines.cpu.codegen import Bool, Index, Pointer, Vec
 from tfconv.engines.cpu.routines import functions
+from tfconv.graph.dtypes import is_half
 from tfconv.ops.expression import Expression, Term
 
-_BOOL, _BYTE, _HALF = np.dtype(np.bool_), np.dtype(np.int8), np.dtype(np.float16)
+_BOOL, _BYTE = np.dtype(np.bool_), np.dtype(np.int8)
 
 _ON_NUMBERS: dict[str, Callable[..., Vec | Bool]] = {
     "add": operator.add,
@@ -92,8 +93,8 @@ class Afterwards:
 
     def apply(self, arrays: Pointer, sums: Vec, target: Pointer, channel: Index) -> Vec:
         cells = [sums.astype(target.loaded_dtype)]
-        if target.dtype == _HALF:
-            cells[0] = cells[0].rounded_to_half()
+        if is_half(target.dtype):
+            cells[0] = cells[0].rounded_to(target.dtype)
         for number, kind in enumerate(self.kinds):
             start = (
                 self._full(arrays, number, target)
@@ -121,7 +122,7 @@ def _apply(term: Term, arguments: list[Vec | Bool]) -> Vec | Bool:
         return _as_truth(result)
     # Halves are computed as singles. Rounding each one keeps fusion from changing the result.
     number = _as_number(result, compute).astype(compute)
-    return number.rounded_to_half() if term.dtype == _HALF else number
+    return number.rounded_to(term.dtype) if is_half(term.dtype) else number
 
 
 def _as_truth(value: Vec | Bool) -> Bool:

@@ -127,7 +127,7 @@ def log(x: Vec) -> Vec:
     # x = 2**n * m, with m between the square roots of a half and of two.
     shifted = subnormal.select(x * 2.0**nmant, x).view(bits) + ((bias << nmant) - root_half)
     m = ((shifted & (1 << nmant) - 1) + root_half).view(x.dtype)
-    n = (shifted >> nmant).astype(np.dtype(np.int32)).to_float(x.dtype)
+    n = (shifted >> nmant).astype(np.dtype(np.int32)).astype(x.dtype)
     n -= subnormal.select(x.filled(bias + nmant), x.filled(bias))
     s = (m - 1) / (m + 1)
     series = _horner(s * s, [2 / (2 * power + 1) for power in range(_terms(x, 5, 11))])

@@ -17,7 +17,7 @@ import numpy as np
 from tfconv.engines.correlation import Span
 from tfconv.engines.cpu.codegen import Function, Int, Pointer, Vec
 from tfconv.engines.cpu.codegen.function import Carry
-from tfconv.engines.cpu.summation import BLOCK, summation
+from tfconv.engines.cpu.summation import BLOCK, summation, widest
 from tfconv.engines.forking import cached_property
 
 
@@ -148,7 +148,7 @@ TILES_PER_DRAIN = BLOCK  # how many tiles' gradients are added up before they mo
 def totals_for_terms(terms: int, dtype: np.dtype) -> np.dtype | None:
     if terms <= summation(terms, dtype).block:
         return None
-    return dtype if terms <= _SINGLE_TOTALS_TERMS else np.dtype(np.float64)
+    return dtype if terms <= _SINGLE_TOTALS_TERMS else widest(dtype)
 
 
 def tallest(registers: int, length: int, outputs: int) -> int:

@@ -1,0 +1,1 @@
+"""Exact integer convolutions, on the kernels that floats use."""

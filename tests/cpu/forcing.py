@@ -9,8 +9,8 @@ import tfconv as tc
 from tests.oracle import Layer
 from tfconv.engines.cpu import CpuEngine
 from tfconv.engines.cpu.algorithms import folding
-from tfconv.engines.cpu.blocking import Cost
-from tfconv.engines.cpu.fourier.blocks import Blocks
+from tfconv.engines.cpu.fourier.forward import ForwardBlocks
+from tfconv.engines.cpu.fourier.gradient import GradientBlocks
 from tfconv.engines.cpu.machine import Machine, host
 from tfconv.engines.cpu.planner import Fft, Planner
 
@@ -35,10 +35,11 @@ def machines():
     return found
 
 
-class _SmallBlocks(Blocks):
-    def _cost(self, box):
-        cycles, footprint = super()._cost(box)
-        return Cost(cycles - 390_000, footprint * 1000)
+def _in_small_blocks(blocks):
+    """So that small layers cross the seams between blocks, of several groups each."""
+    blocks.box = (*(min(count, 5) for count in blocks.box[:-1]), min(blocks.extents[-1], 2))
+    blocks.lay_out()
+    return blocks
 
 
 @attrs.frozen(cache_hash=True)
@@ -67,12 +68,13 @@ class ForcedPlanner(Planner):
     def forward_fft(self, phases, *, constant_filter):
         if self.algorithm != "FFT" or any(phase.taps == 1 for phase in phases):
             return None
-        return Fft([_SmallBlocks(p, self.team.machine, gradient=False) for p in phases], gain=4)
+        blocks = (ForwardBlocks(p, self.team.machine, constant_filter=True) for p in phases)
+        return Fft([_in_small_blocks(each.blocked(2)) for each in blocks], gain=4)
 
     def gradient_fft(self, exact):
         if self.algorithm != "FFT" or exact.taps == 1:
             return None
-        return _SmallBlocks(exact, self.team.machine, gradient=True)
+        return _in_small_blocks(GradientBlocks(exact, self.team.machine).blocked(2))
 
 
 def forced_engine(algorithm, machine="host", threads=2, pick=0):

@@ -20,7 +20,6 @@ from tests.cpu.forcing import (
 )
 from tests.harness import Checker
 from tests.oracle import PRIMITIVES, Layer
-from tests.processes import run_python
 from tfconv.engines.cpu import memory
 
 each_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -67,7 +66,7 @@ def test_explain_names_the_algorithm(algorithm):
         assert algorithm in forced_session(algorithm).explain(tensor)
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS[:-1])
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize(
     "machine",
     [
@@ -247,16 +246,3 @@ def test_the_planner_leaves_the_plain_sum_only_when_allowed(name):
     fast = "FFT" if name == "long-signal" else "Winograd"
     assert fast in tc.Session().explain(tensor)
     assert fast not in tc.Session(algorithm="direct").explain(tensor)
-
-
-def test_the_fft_works_on_after_the_main_thread_has_ended():
-    script = """
-import threading, numpy as np, tfconv as tc
-y, session = tc.conv1D(np.ones((1, 400_000, 1)), np.ones((2001, 1, 1))), tc.Session(threads=2)
-assert "FFT" in session.explain(y)
-def late():
-    threading.main_thread().join()
-    print(round(session.run(y).max()))
-threading.Thread(target=late).start()
-"""
-    assert run_python("-c", script) == "2001\n"

@@ -138,7 +138,7 @@ class CpuEngine(HostEngine):
         epilogue: Epilogue | None, *, complete: bool,
     ) -> Kernel:  # fmt: skip
         parts = list(zip(phases, fft.blocks, strict=True))
-        correlate = fourier.correlator(parts, self.team.threads, fft.gain, self._directly)
+        correlate = fourier.correlator(parts, self.team, fft.gain, self._directly)
         operands = epilogue.operands if epilogue else 2
         finish = epilogue and Work("", [epilogue.for_whole()], operands).writer(self.team)
 
@@ -150,7 +150,9 @@ class CpuEngine(HostEngine):
                 finish(x, x, *rest)
 
         run = runner(write, operands, allocator(convolution.result_shape, convolution.dtype))
-        return Kernel(run, fft.blocks[0].name, {1: fourier.TransformFilter(parts)}, write)
+        return Kernel(
+            run, fft.blocks[0].name, {1: fourier.TransformFilter.of(parts, self.team)}, write
+        )
 
     def _directly(self, phase: Phase) -> Writer:
         plan = self._direct.forward(phase.correlation, constant_filter=False)
@@ -167,7 +169,7 @@ class CpuEngine(HostEngine):
 
         if blocks := self.planner.gradient_fft(exact):
             write = fourier.differentiator(
-                phase, blocks, self.team.threads, lambda: generated().writer(self.team)
+                phase, blocks, self.team, lambda: generated().writer(self.team)
             )
             return Kernel(runner(write, 2, allocator(shape, dtype)), blocks.name, write=write)
         return generated().kernel(self.team, allocator(shape, dtype))

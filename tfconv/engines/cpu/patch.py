@@ -8,6 +8,7 @@ borders, layouts or half precision to think about. Results leave through a patch
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 from collections.abc import Sequence
 from typing import Generic, NamedTuple
@@ -132,6 +133,12 @@ class Patch:
                 self.spreads, self.band_pitches, self.pitches, strict=True
             )
         )
+
+    def repitched(self, pitches: Sequence[int], channel_pitch: int) -> Patch:
+        """For a kernel that lays out its planes itself. It must have one band on each axis."""
+        patch = copy.copy(self)
+        patch.pitches, patch.channel_pitch = list(pitches), channel_pitch
+        return patch
 
     def of_x(self, correlation: Correlation) -> Table:
         places = [(a.extent, a.stride, a.before, a.x_step) for a in correlation.axes]

@@ -18,12 +18,17 @@ from tfconv.engines.cpu.algorithms.direct import Direct
 from tfconv.engines.cpu.algorithms.direct_gradient import DirectGradient
 from tfconv.engines.cpu.algorithms.rows import Rows, RowsGradient
 from tfconv.engines.cpu.algorithms.winograd import Winograd
-from tfconv.engines.cpu.fourier.blocks import FEWEST_TAPS, Blocks
+from tfconv.engines.cpu.fourier.blocks import FEWEST_TAPS
+from tfconv.engines.cpu.fourier.forward import ForwardBlocks
+from tfconv.engines.cpu.fourier.gradient import GradientBlocks
 from tfconv.engines.cpu.job import Team
+from tfconv.engines.cpu.machine import Machine
+
+_LEAST_FFT_GAIN = 1.1  # on some data its guard takes further transforms
 
 
 class Fft(NamedTuple):
-    blocks: list[Blocks]
+    blocks: list[ForwardBlocks]
     gain: float  # over the best other algorithm
 
 
@@ -56,16 +61,16 @@ class Planner:
         """The FFT's blocks for each phase, if that is the fastest way."""
         if not phases or not all(map(self._suits_fft, phases)):
             return None
-        blocks = [Blocks(phase, self.team.machine, gradient=False) for phase in phases]
-        cycles = sum(b.cycles + (0 if constant_filter else 2 * b.filter_cycles) for b in blocks)
-        other = self._cycles(phases, constant_filter=constant_filter)
-        return Fft(blocks, other / cycles) if cycles < other else None
+        blocks = [_forward_blocks(phase, self.team.machine, constant_filter) for phase in phases]
+        gain = self._cycles(phases, constant_filter=constant_filter) / sum(b.work for b in blocks)
+        return Fft(blocks, gain) if gain > _LEAST_FFT_GAIN else None
 
-    def gradient_fft(self, exact: Correlation) -> Blocks | None:
+    def gradient_fft(self, exact: Correlation) -> GradientBlocks | None:
         if not self._suits_fft(exact):
             return None
-        blocks = Blocks(exact, self.team.machine, gradient=True)
-        return blocks if blocks.cycles < _best_gradient(self, _typical(exact)).cycles else None
+        blocks = GradientBlocks(exact, self.team.machine).blocked(self.team.machine.nominal_threads)
+        gain = _best_gradient(self, _typical(exact)).cycles / blocks.cycles
+        return blocks if gain > _LEAST_FFT_GAIN else None
 
     def _cycles(self, phases: Sequence[Correlation], *, constant_filter: bool) -> float:
         return sum(_best_forward(self, _typical(phase), constant_filter).cycles for phase in phases)
@@ -122,6 +127,12 @@ def _best_gradient(planner: Planner, typical: Correlation) -> FilterGradient:
 @functools.lru_cache(maxsize=512)
 def _blocked(algorithm: Algorithm, threads: int) -> Algorithm:
     return algorithm.blocked(threads)
+
+
+@functools.lru_cache(maxsize=16)
+def _forward_blocks(exact: Correlation, machine: Machine, constant_filter: bool) -> ForwardBlocks:
+    blocks = ForwardBlocks(exact, machine, constant_filter=constant_filter)
+    return blocks.blocked(machine.nominal_threads)
 
 
 def _typical(correlation: Correlation) -> Correlation:

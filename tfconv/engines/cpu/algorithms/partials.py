@@ -46,13 +46,21 @@ class Split(NamedTuple):
     boxes_per_part: int
 
     @classmethod
-    def of(cls, algorithm: Algorithm, exact: Correlation, part_size: int, dtype: np.dtype) -> Split:
+    def of(
+        cls,
+        algorithm: Algorithm,
+        exact: Correlation,
+        part_size: int,
+        dtype: np.dtype,
+        part_cycles: float = 0,
+    ) -> Split:
+        """`part_cycles` are what each part takes beside being added up."""
         part_bytes = part_size * dtype.itemsize
         rank, machine, cycles = algorithm.rank, algorithm.machine, algorithm.work
         box_grid, boxes = grid(exact.positions, algorithm.box[:rank])
         chunk_grid, chunks = grid(algorithm.extents[rank:], algorithm.box[rank:])
         # As many as keep the cores busy, for as long as adding them up costs 2% at most.
-        affordable = 0.02 * cycles / (part_bytes / 6 + 200 * chunks)
+        affordable = 0.02 * cycles / (part_cycles + part_bytes / 6 + 200 * chunks)
         wanted = max(min(4 * machine.cores / chunks, affordable), cycles / chunks / _TASK_CYCLES)
         if cycles > _SERIAL_CYCLES and chunks < 4 * machine.nominal_threads:
             wanted = max(

@@ -1,1 +1,1 @@
-"""Block FFT for long and large filters, on `numpy.fft`, in float64 whatever the data."""
+"""Block FFT for long and large filters, in float64 whatever the data."""

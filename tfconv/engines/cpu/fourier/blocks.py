@@ -2,166 +2,143 @@
 
 from __future__ import annotations
 
-import functools
+import abc
+import bisect
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import numpy as np
-from numpy import fft
-from numpy.lib.stride_tricks import as_strided
+from tfconv.engines.correlation import DOUBLE, Correlation, dense_steps
+from tfconv.engines.cpu.algorithms.base import Algorithm
+from tfconv.engines.cpu.blocking import PARALLEL_CYCLES, TASK_CYCLES, Cost
+from tfconv.engines.cpu.fourier import transform
+from tfconv.engines.cpu.fourier.butterflies import LEAF
+from tfconv.engines.cpu.job import Table
+from tfconv.engines.cpu.machine import CACHE_LINE, Machine
+from tfconv.engines.cpu.patch import Patch, Spread, Transfer
+from tfconv.engines.cpu.routines.copy import Clear, Copy
 
-from tfconv.engines.correlation import Correlation
-from tfconv.engines.cpu.blocking import Cost, choose_box
-from tfconv.engines.cpu.machine import Machine
-
-# A range of the groups, then of the outputs along each axis.
-Block = tuple[range, ...]
-Cut = tuple[Any, ...]  # an ellipsis, then slices
-
+PYTHON_CYCLES = 180_000  # around the transform of a filter, or the check of a gradient
 FEWEST_TAPS = 64  # no filter below this gains, so none is weighed
-_BLOCK_CYCLES = 400_000  # the Python around one block
-_BLOCK_BYTES = 24 << 20  # beyond this, a block's arrays are worth more cuts
 _MOST_SPECTRA_BYTES = 256 << 20
+_SMOOTH = sorted(
+    (3**threes * 5**fives) << twos
+    for twos, threes, fives in itertools.product(range(60), range(4), range(3))
+)
 
 
-@functools.lru_cache(maxsize=4096)
-def fast_length(least: int) -> int:
-    """The first length from `least` on that has no prime factor above 5."""
-    best = 1 << (least - 1).bit_length()
-    for threes, fives in itertools.product(range(5), range(4)):
-        odd = 3**threes * 5**fives
-        best = min(best, odd << max((-(-least // odd) - 1).bit_length(), 1))
-    return best
+class Blocks(Algorithm):
+    """A task's box of one channel lies in a plane, which has `lengths` cells along the axes.
 
+    The planes span the last axis, and the others that have taps.
+    """
 
-class Blocks:
-    """Arrays here are viewed as [group, channel, axes...], and filters with both channel axes."""
-
-    def __init__(self, correlation: Correlation, machine: Machine, *, gradient: bool) -> None:
-        self.correlation = c = correlation
-        self._gradient = gradient
-        rank = len(c.axes)
-        self.axes = tuple(i - rank for i, axis in enumerate(c.axes) if axis.taps > 1)
+    def __init__(self, correlation: Correlation, machine: Machine) -> None:
+        super().__init__(correlation, machine)
+        c = correlation
+        self.extents = (*c.positions, c.groups)
         self.reaches = [(axis.taps - 1) * axis.dilation + 1 for axis in c.axes]
-        self.extents = (c.groups, *c.positions)
-        team = machine.nominal_threads
-        self.box, self.cycles = choose_box(self.extents, [1] * (rank + 1), self._cost, team, 0.3)
-        self.shape = self._shape(self.box[1:])
-        self.lengths = [self.shape[axis] for axis in self.axes]
-        self.name = f"FFT in blocks of {'x'.join(map(str, self.lengths))}"
-        points = math.prod(self.lengths)
-        self.filter_cycles = c.groups * c.inputs * c.outputs * points * _cycles_per_point(points)
-        if 8 * points * c.groups * c.inputs * c.outputs > max(_MOST_SPECTRA_BYTES, 128 * c.terms):
-            self.cycles = math.inf
+        spanned = [n for n, axis in enumerate(c.axes) if axis.taps > 1 or n == self.rank - 1]
+        self._multiples = dict.fromkeys(spanned, 1) | {self.rank - 1: LEAF}
+        self._multiples[spanned[0]] *= 2
+        # Groups that share cache lines are gathered together.
+        sharing = CACHE_LINE // (c.inputs * c.dtype.itemsize) if c.x_channel_step == 1 else 1
+        self._most_groups = max(min(sharing, c.groups), 1)
 
-    def _shape(self, counts: Sequence[int]) -> list[int]:
-        spans = (
-            (count - 1) * axis.stride + reach
-            for count, axis, reach in zip(counts, self.correlation.axes, self.reaches, strict=True)
+    def _lengths(self, box: Sequence[int]) -> list[int]:
+        lengths = [1] * self.rank
+        for n, multiple in self._multiples.items():
+            span = (box[n] - 1) * self.correlation.axes[n].stride + self.reaches[n]
+            lengths[n] = multiple * _SMOOTH[bisect.bisect_left(_SMOOTH, -(-span // multiple))]
+        return lengths
+
+    def _counts(self, n: int) -> list[int]:
+        """Along an axis, the outputs in each block that covers it in fewer than any shorter."""
+        axis, reach, multiple = self.correlation.axes[n], self.reaches[n], self._multiples[n]
+        counts: dict[int, int] = {}
+        for factor in _SMOOTH[bisect.bisect_left(_SMOOTH, -(-reach // multiple)) :]:
+            count = min((factor * multiple - reach) // axis.stride + 1, axis.positions)
+            counts.setdefault(-(-axis.positions // count), count)
+            if count == axis.positions or factor * multiple > max(64 * reach, 1024):
+                break
+        return list(counts.values())
+
+    def _choose_box(self, threads: int) -> tuple[tuple[int, ...], float]:
+        """Each axis in turn takes its best size, until none changes."""
+        options = {n: self._counts(n) for n in self._multiples}
+        box = [1] * (self.rank + 1)
+        for n, counts in options.items():
+            box[n] = next((count for count in counts if count >= self.reaches[n]), counts[-1])
+        options[self.rank] = sorted({max(self._most_groups >> n, 1) for n in range(4)})
+
+        def cycles(box: list[int]) -> float:
+            tasks = math.prod([-(-n // size) for n, size in zip(self.extents, box, strict=True)])
+            each = self.cost(box).cycles
+            rounds = -(-tasks // threads) * threads if each * tasks > PARALLEL_CYCLES else tasks
+            return rounds * each + self.filter_cycles(math.prod(self._lengths(box)), threads)
+
+        for _ in range(3):
+            before = box
+            for n, counts in options.items():
+                box = min(([*box[:n], count, *box[n + 1 :]] for count in counts), key=cycles)
+            if box == before:
+                break
+        return tuple(box), cycles(box)
+
+    @abc.abstractmethod
+    def filter_cycles(self, points: int, threads: int) -> float:
+        """For the transforms that are done once for each pair of channels, not for each box."""
+
+    def pairs(self, groups: int) -> int:
+        return groups * self.correlation.inputs * self.correlation.outputs
+
+    def transform_cycles(self, points: int, working_bytes: float) -> float:
+        return 300 + points * (0.22 * math.log2(points) + 3 * self.cell_cycles(working_bytes))
+
+    def cell_cycles(self, working_bytes: float) -> float:
+        """For one pass over a cell, from the cache that holds this much."""
+        machine = self.machine
+        spills = 0.15 * math.log2(max(working_bytes / machine.l2_bytes, 1))
+        return 0.25 + min(spills, 1.2)
+
+    def cost(self, box: Sequence[int]) -> Cost:
+        c, (*counts, groups), lengths = self.correlation, box, self._lengths(box)
+        points, channels = math.prod(lengths), c.inputs + c.outputs
+        spectra_bytes = 8 * points * self.pairs(c.groups)
+        if spectra_bytes > max(_MOST_SPECTRA_BYTES, 128 * c.taps * self.pairs(c.groups)):
+            return Cost(math.inf)
+        planes_bytes = 8 * points * (groups * channels + 1)
+        copies = self.x_cycles([Spread()] * self.rank, lengths, groups * c.inputs, planar=True)[0]
+        copies += self.y_cycles(counts, groups * c.outputs, planar=True)[0]
+        transforms = channels * self.transform_cycles(points, planes_bytes)
+        products = self.pairs(1) * (
+            60 + 2 * points * self.cell_cycles(planes_bytes + spectra_bytes)
         )
-        return [fast_length(s) if r > 1 else s for s, r in zip(spans, self.reaches, strict=True)]
+        checks = points * (1 + 0.5 * c.inputs) + c.outputs * 20 * math.prod(counts[:-1])
+        return Cost(TASK_CYCLES + copies + groups * (transforms + products + checks))
 
-    def _cost(self, box: Sequence[int]) -> Cost:
-        c, shape = self.correlation, self._shape(box[1:])
-        cells, pairs = box[0] * math.prod(shape), c.inputs * c.outputs
-        transforms = c.inputs + c.outputs + pairs * self._gradient
-        per_cell = transforms * _cycles_per_point(math.prod(shape[axis] for axis in self.axes))
-        passes = 2 if self._gradient and c.dtype.itemsize == 8 else 1
-        cycles = _BLOCK_CYCLES + passes * cells * (per_cell + 4 * pairs)
-        return Cost(cycles, 16 * cells * transforms / _BLOCK_BYTES)
-
-    def __iter__(self) -> Iterator[Block]:
-        cuts = (
-            [range(start, min(start + size, extent)) for start in range(0, extent, size)]
-            for extent, size in zip(self.extents, self.box, strict=True)
-        )
-        return itertools.product(*cuts)
-
-    def view_x(self, flat: np.ndarray) -> np.ndarray:
-        c = self.correlation
-        axes = [(axis.extent, axis.x_step) for axis in c.axes]
-        return _view(
-            flat, (c.groups, c.inputs * c.x_channel_step), (c.inputs, c.x_channel_step), *axes
-        )
-
-    def view_y(self, flat: np.ndarray) -> np.ndarray:
-        c = self.correlation
-        axes = [(axis.positions, axis.y_step) for axis in c.axes]
-        return _view(
-            flat, (c.groups, c.outputs * c.y_channel_step), (c.outputs, c.y_channel_step), *axes
-        )
-
-    def view_w(self, flat: np.ndarray) -> np.ndarray:
-        c = self.correlation
-        channels = (
-            (c.groups, c.w_group_step),
-            (c.inputs, c.w_input_step),
-            (c.outputs, c.w_output_step),
-        )
-        return _view(flat, *channels, *((axis.taps, axis.w_step) for axis in c.axes))
-
-    def patch(self, x: np.ndarray, block: Block) -> np.ndarray:
-        """All that a block reads, padded with zeros to the size of the transform."""
-        groups, *outputs = block
-        shape, read, written = list(self.shape), [], []
-        for i, (axis, reach) in enumerate(zip(self.correlation.axes, self.reaches, strict=True)):
-            start = outputs[i].start * axis.stride - axis.before
-            span = (len(outputs[i]) - 1) * axis.stride + reach
-            low = max(start, 0)
-            high = max(min(start + span, axis.extent), low)
-            read.append(slice(low, high))
-            written.append(slice(low - start, high - start))
-            shape[i] = span if reach == 1 else shape[i]
-        patch = np.zeros((len(groups), x.shape[1], *shape))
-        patch[:, :, *written] = x[groups.start : groups.stop, :, *read]
-        return patch
-
-    def outputs_in_patch(self, block: Block) -> Cut:
-        axes = zip(block[1:], self.correlation.axes, strict=True)
-        return (..., *(slice(0, len(outputs) * a.stride, a.stride) for outputs, a in axes))
+    def lay_out(self) -> None:
+        c, counts = self.correlation, self.box[:-1]
+        self.lengths = lengths = self._lengths(counts)
+        self.points, self.pitches = math.prod(lengths), dense_steps(lengths, 1)
+        self._spanned = spanned = tuple(lengths[n] for n in self._multiples)
+        self.name = f"FFT in blocks of {'x'.join(map(str, spanned))}"
+        self.gather = Transfer(self.rank, Copy(c.dtype, DOUBLE), Clear(DOUBLE))
+        # As if the windows reached the ends of the plane, so that all of it is filled.
+        spreads = [
+            Spread(length - (count - 1) * axis.stride, pace=axis.stride)
+            for length, count, axis in zip(lengths, counts, c.axes, strict=True)
+        ]
+        patch = Patch(spreads, counts, 1, DOUBLE, planar=True, granules=counts)
+        self.x_layout = patch.repitched(self.pitches, self.points).of_x(c)
+        self.y_layout = self.spaced_layout(c, [axis.stride for axis in c.axes])
 
     @property
-    def taps_in_patch(self) -> Cut:
-        axes = zip(self.reaches, self.correlation.axes, strict=True)
-        return (..., *(slice(0, reach, axis.dilation) for reach, axis in axes))
+    def passes(self) -> Table:
+        return transform.plan(self._spanned)
 
-    def spectrum(self, cells: np.ndarray) -> np.ndarray:
-        *outer, last = self.axes
-        spectrum = fft.rfft(cells, self.shape[last], last)
-        for axis in outer:
-            in_place = spectrum.shape[axis] == self.shape[axis]
-            spectrum = fft.fft(spectrum, self.shape[axis], axis, out=spectrum if in_place else None)
-        return spectrum
-
-    def inverse(self, spectrum: np.ndarray, wanted: Cut) -> np.ndarray:
-        """The wanted cells of the inverse transform. It overwrites the spectrum."""
-        *outer, last = self.axes
-        for axis in range(1 - len(wanted), 0):
-            if axis in outer:
-                fft.ifft(spectrum, axis=axis, out=spectrum)
-            if axis != last:
-                spectrum = spectrum[along(axis, wanted[axis])]
-        return fft.irfft(spectrum, self.shape[last], last)[along(last, wanted[last])]
-
-
-def along(axis: int, cut: slice) -> Cut:
-    """The index that cuts one axis, counted from the end."""
-    return (..., cut, *[slice(None)] * (-1 - axis))
-
-
-def select(block: Block) -> tuple[slice, ...]:
-    """The index of a block in a view of y."""
-    groups, *outputs = (slice(cut.start, cut.stop) for cut in block)
-    return (groups, slice(None), *outputs)
-
-
-def _cycles_per_point(points: int) -> float:
-    """For a real transform, with its share of the copies and checks around it."""
-    return 1.5 * math.log2(points) + 8
-
-
-def _view(flat: np.ndarray, *axes: tuple[int, int]) -> np.ndarray:
-    shape, steps = zip(*axes, strict=True)
-    return as_strided(flat, shape, [step * flat.itemsize for step in steps])
+    def spaced_layout(self, c: Correlation, spacings: Sequence[int]) -> Table:
+        """Of a correlation's y, whose cells lie that far apart in the planes."""
+        patch = Patch([Spread()] * self.rank, c.positions, 1, DOUBLE, planar=True)
+        pitches = [pitch * spacing for pitch, spacing in zip(self.pitches, spacings, strict=True)]
+        return patch.repitched(pitches, self.points).of_y(c)

@@ -1,134 +1,145 @@
-"""A correlation by overlap-save, with each output as accurate as its own window demands.
-
-A transform spreads rounding in proportion to a block's largest value over all of the block. Where
-some windows are far fainter than that, they cannot hold the large values, so they are taken from
-a second transform with those values left out, and so on down.
-"""
+"""A correlation by overlap-save."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
-import numpy as np
+import attrs
 
-from tfconv.engines.correlation import Phase
-from tfconv.engines.cpu.fourier.blocks import Block, Blocks, along, select
-from tfconv.engines.cpu.fourier.crew import in_order
-
-# How much fainter than its block a window may be. The transforms err by under 4e-15 of the largest.
-_RATIOS = {2: 1e8, 4: 1e8, 8: 128.0}
-_MOST_LEVELS = 16
-_EXTREME = 1e100  # a product of two values within this factor of 1 is far from the ends of float64
-
-
-def is_moderate(magnitude: np.ndarray) -> bool:
-    return bool(np.all((magnitude == 0) | ((magnitude > 1 / _EXTREME) & (magnitude < _EXTREME))))
+from tfconv.engines.correlation import DOUBLE, Correlation
+from tfconv.engines.cpu.boxes import Box, grid
+from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
+from tfconv.engines.cpu.fourier import levels
+from tfconv.engines.cpu.fourier.blocks import PYTHON_CYCLES, Blocks
+from tfconv.engines.cpu.fourier.transform import Multiply, Transform
+from tfconv.engines.cpu.job import Arena, Stage, Table
+from tfconv.engines.cpu.machine import Machine
+from tfconv.engines.cpu.patch import Layout, Transfer
+from tfconv.engines.cpu.pool import array
+from tfconv.engines.cpu.work import Work
 
 
-class Filter(NamedTuple):
-    spectra: np.ndarray | None  # None if the weights cannot be transformed safely
-    floors: np.ndarray  # for each output channel, 0 if it has no negative weight, or minus infinity
+class _Parameters(NamedTuple, Generic[N]):
+    outputs: N
+    passes: N
+    settings: N
+    boxes: N
+    x_layout: N
+    y_layout: N
+    sums_at: N
+    keys_at: N
+    results_at: N
 
 
-def transform_filter(blocks: Blocks, flat: np.ndarray) -> Filter:
-    w = blocks.view_w(flat)
-    summed = (1, *range(3, w.ndim))
-    floors = np.where((w >= 0).all(summed), 0, -np.inf)
-    floors = floors.reshape(*floors.shape, *[1] * (w.ndim - 3))
-    dilated = np.zeros((*w.shape[:3], *blocks.reaches))
-    dilated[blocks.taps_in_patch] = w
-    if not is_moderate(np.abs(dilated).max(summed)):
-        return Filter(None, floors)
-    spectra = blocks.spectrum(dilated)
-    return Filter(np.conjugate(spectra, out=spectra), floors)
+class ForwardBlocks(Blocks):
+    def __init__(
+        self, correlation: Correlation, machine: Machine, *, constant_filter: bool
+    ) -> None:
+        super().__init__(correlation, machine)
+        self._constant_filter = constant_filter
+
+    def filter_cycles(self, points: int, threads: int) -> float:
+        if self._constant_filter:
+            return 0
+        pairs = self.pairs(self.correlation.groups)
+        each = self.transform_cycles(points, 8 * points * pairs)
+        return PYTHON_CYCLES * threads + max(pairs, threads) * each + pairs * points * threads
+
+    def correlation_work(self, most_levels: int) -> Work:
+        """It takes x, the filter's spectra and its signs, and writes y and each task's refusal."""
+        c, points, groups = self.correlation, self.points, self.box[-1]
+        shifts = list(levels.shifts(c, self.pitches))
+        settings = levels.Settings(
+            points, c.inputs, Table.of(shifts), len(shifts), levels.key_span(c.dtype),
+            min(most_levels, levels.MOST_LEVELS),
+        )  # fmt: skip
+        scratch, (boxes, tasks) = Arena(), grid(self.extents, self.box, slowest=-1)
+        first_plane = scratch.take(groups * c.inputs * points)
+        parameters = _Parameters(
+            c.outputs, self.passes, Table.of(settings), boxes, self.x_layout, self.y_layout,
+            # With one channel, the sums take the place of the input.
+            sums_at=scratch.take(points) if self.pairs(1) > 1 else first_plane,
+            keys_at=scratch.take(points + levels.LANES, levels.KEY.itemsize),
+            results_at=scratch.take(groups * c.outputs * points, self.itemsize),
+        )  # fmt: skip
+        routine = _Task(
+            self.gather, levels.FindLevels(self.rank), levels.Merge(self.rank, c.compute),
+            Transfer.scatter(c, c.compute),
+        )  # fmt: skip
+        operands = (array(0), array(1), array(3))
+        stage = Stage(routine, Table.of(parameters), operands, tasks, self.work, scratch.size)
+        return Work(self.name, [stage], operands=3)
+
+    def transform_work(self) -> Work:
+        """It transforms the filter's planes in place."""
+        pairs = self.pairs(self.correlation.groups)
+        cycles = pairs * self.transform_cycles(self.points, 0)
+        table = Table.of([self.passes, self.points])
+        return Work("", [Stage(_TransformEach(), table, (array(0),), pairs, cycles)], operands=0)
 
 
-def correlate(
-    blocks: Blocks, flat_x: np.ndarray, w: Filter, flat_y: np.ndarray, threads: int, gain: float
-) -> Iterator[Phase]:
-    """Write y, and yield the parts of the problem that must be computed directly instead."""
-    if w.spectra is None:
-        yield Phase(blocks.correlation)
-        return
-    x, y = blocks.view_x(flat_x), blocks.view_y(flat_y)
-    levels = min(max(int(gain), 1), _MOST_LEVELS)
+@attrs.frozen(cache_hash=True)
+class _TransformEach(Routine):
+    transform: Transform = attrs.Factory(lambda: Transform(is_inverse=False))
 
-    def work(block: Block) -> Block | None:
-        with np.errstate(all="ignore"):
-            sums = _guarded(blocks, block, blocks.patch(x, block), w, levels)
-            if sums is None:
-                return block
-            y[select(block)] = sums
-        return None
+    hot = False
 
-    refused = [block for block in in_order(work, blocks, threads) if block]
-    for outputs in dict.fromkeys(block[1:] for block in refused):
-        yield blocks.correlation.restricted(outputs)
+    def emit(self, k: Function, table: Pointer, task: Int, _: Pointer, planes: Pointer) -> None:
+        k.call(self.transform, table[0], planes.of(DOUBLE) + task * table[1])
 
 
-def _guarded(
-    blocks: Blocks, block: Block, patch: np.ndarray, w: Filter, levels: int
-) -> np.ndarray | None:
-    ratio = _RATIOS[blocks.correlation.dtype.itemsize]
-    magnitudes = np.abs(patch) if patch.shape[1] == 1 else np.abs(patch).max(1, keepdims=True)
-    top = magnitudes.max()
-    if is_moderate(top) and _faintest_window(blocks, block, magnitudes) * ratio >= top:
-        return _sums(blocks, block, patch, w)
+@attrs.frozen(cache_hash=True)
+class _Task(Routine):
+    gather: Transfer
+    find_levels: levels.FindLevels
+    merge: levels.Merge
+    scatter: Transfer
+    leave_out: levels.LeaveOut = attrs.Factory(levels.LeaveOut)
+    transform: Transform = attrs.Factory(lambda: Transform(is_inverse=False))
+    multiply: Multiply = attrs.Factory(Multiply)
+    inverse: Transform = attrs.Factory(lambda: Transform(is_inverse=True))
 
-    windows = _window_maxima(blocks, block, magnitudes)
-    sums = np.where(np.isnan(windows), np.nan, 0).repeat(blocks.correlation.outputs, axis=1)
-    pending, tops = windows > 0, []
-    while pending.any():
-        tops.append(windows.max(where=pending, initial=0))
-        if len(tops) > levels or not is_moderate(tops[-1]):
-            return None
-        pending &= windows * ratio < tops[-1]
-    for top in tops:
-        level = _sums(blocks, block, np.where(magnitudes <= top, patch, 0), w)
-        np.copyto(sums, level, where=(windows <= top) & (windows > 0))
-    return sums
+    hot = False
 
-
-def _sums(blocks: Blocks, block: Block, patch: np.ndarray, w: Filter) -> np.ndarray:
-    assert w.spectra is not None
-    groups = slice(block[0].start, block[0].stop)
-    spectrum, spectra, floors = blocks.spectrum(patch), w.spectra[groups], w.floors[groups]
-    in_place = spectrum.shape[1] == spectra.shape[2] == 1
-    total = np.multiply(spectrum[:, :1], spectra[:, 0], out=spectrum if in_place else None)
-    for channel in range(1, spectrum.shape[1]):
-        total += spectrum[:, channel : channel + 1] * spectra[:, channel]
-    sums = blocks.inverse(total, blocks.outputs_in_patch(block))
-    if floors.max() == 0:
-        has_negatives = patch.min(axis=(1, *blocks.axes), keepdims=True) < 0
-        has_negatives = has_negatives[blocks.outputs_in_patch(block)]
-        np.maximum(sums, np.where(has_negatives, -np.inf, floors), out=sums)
-    return sums
-
-
-def _faintest_window(blocks: Blocks, block: Block, magnitudes: np.ndarray) -> float:
-    """A quick lower bound: a run of half a window's length lies within as many windows."""
-    for axis in blocks.axes:
-        span = blocks.correlation.axes[axis]
-        if span.dilation > 1:
-            return 0.0
-        half = (span.taps + 1) // 2
-        runs = (len(block[axis]) - 1) * span.stride // half + 1
-        cells = magnitudes[along(axis, slice(half - 1, half - 1 + runs * half))]
-        at = cells.ndim + axis
-        magnitudes = cells.reshape(*cells.shape[:at], runs, half, *cells.shape[at + 1 :]).max(
-            at + 1
-        )
-    return float(magnitudes.min())
-
-
-def _window_maxima(blocks: Blocks, block: Block, magnitudes: np.ndarray) -> np.ndarray:
-    """The largest magnitude in each output's window, by doubling. NaN wins over all."""
-    for axis in blocks.axes:
-        span, covered = blocks.correlation.axes[axis], 1
-        while covered < span.taps:
-            shift = min(covered, span.taps - covered)
-            near, far = slice(-shift * span.dilation), slice(shift * span.dilation, None)
-            magnitudes = np.maximum(magnitudes[along(axis, near)], magnitudes[along(axis, far)])
-            covered += shift
-    return magnitudes[blocks.outputs_in_patch(block)]
+    def emit(
+        self, k: Function, table: Pointer, task: Int, scratch: Pointer,
+        x: Pointer, spectra: Pointer, y: Pointer, arrays: Pointer,
+    ) -> None:  # fmt: skip
+        p, rank = k.read(_Parameters, table), self.gather.rank
+        s = k.read(levels.Settings, p.settings.pointer())
+        has_negative_weights, refusals = arrays[2].pointer(), arrays[4].pointer()
+        box, ((first,), (groups,)) = Box.locate(p.boxes, rank + 1, task).split(rank)
+        x_layout, y_layout = Layout(k, p.x_layout, rank), Layout(k, p.y_layout, rank)
+        keys, results = scratch.at_byte(p.keys_at), scratch.at_byte(p.results_at, self.merge.dtype)
+        windows = k.table([*box.counts, *y_layout.pitches])
+        found = k.local(len(levels.Survey._fields) + levels.MOST_LEVELS + 1)
+        self.gather.call(k, x_layout, box, x, scratch, first * s.inputs, groups * s.inputs)
+        with k.loop(groups) as group:
+            planes = scratch.of(DOUBLE) + group * s.inputs * s.points
+            sums = p.sums_at.equals(0).select(planes, scratch.at_byte(p.sums_at, DOUBLE))
+            count = k.call(self.find_levels, p.settings, planes, keys, windows, found)
+            refusals[task] = count.equals(0).to_int()
+            with k.when(count.equals(0)):
+                k.leave()
+            survey = k.read(levels.Survey, found)
+            with k.loop(count) as level:
+                top = found[len(survey) + level]
+                with k.when(level > 0):
+                    channel = (first + group) * s.inputs
+                    self.gather.call(k, x_layout, box, x, planes, channel, s.inputs)
+                with k.when(top < survey.largest):
+                    k.call(self.leave_out, planes, s.inputs * s.points, top)
+                with k.when(top > 0), k.loop(s.inputs) as channel:
+                    k.call(self.transform, p.passes, planes + channel * s.points)
+                with k.loop(p.outputs) as output:
+                    number = (first + group) * p.outputs + output
+                    with k.when(top > 0):
+                        with k.loop(s.inputs) as channel:
+                            w = spectra.of(DOUBLE) + (number * s.inputs + channel) * s.points
+                            factors = planes + channel * s.points, w
+                            self.multiply.call(k, (*factors, sums), s.points, accumulate=channel)
+                        k.call(self.inverse, p.passes, sums)
+                    is_clamped = (survey.has_negatives | has_negative_weights[number]).equals(0)
+                    target = results + (group * p.outputs + output) * s.points
+                    k.call(self.merge, sums, keys, target, windows, top, level, is_clamped.to_int())
+        self.scatter.call(k, y_layout, box, y, results, first * p.outputs, groups * p.outputs)

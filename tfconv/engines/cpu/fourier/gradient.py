@@ -1,66 +1,145 @@
-"""The filter gradient by block FFT. It is checked afterwards, against what each tap really sums."""
+"""The filter gradient by block FFT: the blocks' products are summed, and transformed back once."""
 
 from __future__ import annotations
 
-import numpy as np
+from typing import Generic, NamedTuple
 
-from tfconv.engines.cpu.fourier.blocks import Block, Blocks, select
-from tfconv.engines.cpu.fourier.crew import in_order
-from tfconv.engines.cpu.fourier.forward import is_moderate
+import attrs
 
-# The transforms err by a few roundings of float64 times the product of the operands' norms. That is
-# within the result's own rounding where a tap's sum of |x * dy| is at least this share of it.
-_LEAST_SHARE = {2: 1e-9, 4: 1e-9, 8: 1e-2}
-
-
-def filter_gradient(
-    blocks: Blocks, flat_x: np.ndarray, flat_dy: np.ndarray, flat_dw: np.ndarray, threads: int
-) -> bool:
-    """Write dw, or return False if it must be computed directly instead."""
-    x, dy, dw = blocks.view_x(flat_x), blocks.view_y(flat_dy), blocks.view_w(flat_dw)
-    with np.errstate(all="ignore"):
-        found = _correlate(blocks, x, dy, threads, absolute=False)
-        if found is None:
-            return False
-        sums, norms = found
-        least = _LEAST_SHARE[dw.itemsize] * norms
-        # A sum's own size is a free lower bound, and is often enough.
-        if np.any(np.abs(sums) < least):
-            found = _correlate(blocks, x, dy, threads, absolute=True)
-            if found is None or np.any(found[0] < least):
-                return False
-        dw[...] = sums
-    return True
+from tfconv.engines.correlation import DOUBLE, dense_steps
+from tfconv.engines.cpu.algorithms import partials
+from tfconv.engines.cpu.boxes import Box
+from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine, Vec
+from tfconv.engines.cpu.fourier.blocks import PYTHON_CYCLES, Blocks
+from tfconv.engines.cpu.fourier.levels import EXTREME
+from tfconv.engines.cpu.fourier.transform import Multiply, Transform
+from tfconv.engines.cpu.job import Arena, Stage, Table
+from tfconv.engines.cpu.patch import Layout, Transfer
+from tfconv.engines.cpu.pool import array
+from tfconv.engines.cpu.routines.copy import Clear, Copy
+from tfconv.engines.cpu.work import Work
 
 
-def _correlate(
-    blocks: Blocks, x: np.ndarray, dy: np.ndarray, threads: int, *, absolute: bool
-) -> tuple[np.ndarray, np.ndarray] | None:
-    """Each tap's sum and the sum of the products of the blocks' norms, or None for extreme data."""
-    c, rank = blocks.correlation, len(blocks.reaches)
-    spatial = tuple(range(-rank, 0))
-    tapless = tuple(axis for axis in spatial if axis not in blocks.axes)
+class _Parameters(NamedTuple, Generic[N]):
+    inputs: N
+    outputs: N
+    points: N
+    passes: N
+    split: N
+    x_layout: N
+    dy_layout: N
+    taps_layout: N
+    taps: N
+    is_absolute: N
+    totals_at: N
+    norms_at: N
 
-    def work(block: Block) -> tuple[slice, np.ndarray, np.ndarray] | None:
-        with np.errstate(all="ignore"):
-            patch = blocks.patch(x, block)
-            spread = np.zeros((len(patch), c.outputs, *patch.shape[2:]))
-            spread[blocks.outputs_in_patch(block)] = dy[select(block)]
-            pair = (patch[:, :, None], spread[:, None])
-            if absolute:
-                pair = (np.abs(pair[0]), np.abs(pair[1]))
-            if not all(is_moderate(np.abs(side).max(spatial)) for side in pair):
-                return None
-            x_norms, dy_norms = (np.sqrt(np.square(s).sum(spatial, keepdims=True)) for s in pair)
-            product = blocks.spectrum(pair[0]) * blocks.spectrum(pair[1]).conj()
-            sums = blocks.inverse(product.sum(tapless, keepdims=True), blocks.taps_in_patch)
-            return select(block)[0], sums, x_norms * dy_norms
 
-    channels = (c.groups, c.inputs, c.outputs)
-    sums, norms = np.zeros((*channels, *(a.taps for a in c.axes))), np.zeros(channels + (1,) * rank)
-    for share in in_order(work, blocks, threads):
-        if share is None:
-            return None
-        sums[share[0]] += share[1]
-        norms[share[0]] += share[2]
-    return sums, norms
+class GradientBlocks(Blocks):
+    def filter_cycles(self, points: int, threads: int) -> float:
+        groups = self.correlation.groups
+        inverses = self.pairs(max(groups, threads))
+        return PYTHON_CYCLES * threads + inverses * self.transform_cycles(
+            points, 8 * points * self.pairs(1)
+        )
+
+    @property
+    def cycles(self) -> float:
+        """In float64, the check usually takes a second run."""
+        return self.work * (2 if self.correlation.dtype == DOUBLE else 1)
+
+    def gradient_work(self, *, is_absolute: bool) -> tuple[Work, int]:
+        """With the count of parts. It takes x and dy, or else just their magnitudes.
+
+        It adds to an array of zeros [part, group, input, output, cell]. The cells are the taps'
+        sums times half the points, and then the sum of the products of the blocks' norms.
+        """
+        c, points, groups = self.correlation, self.points, self.box[-1]
+        taps = [axis.taps for axis in c.axes]
+        axes = (
+            axis._replace(positions=axis.taps, y_step=step)
+            for axis, step in zip(c.axes, dense_steps(taps, 1), strict=True)
+        )
+        found = c._replace(axes=tuple(axes), y_channel_step=c.taps + 1)
+        each_part = self.pairs(c.groups) * self.transform_cycles(points, 0)
+        split = partials.Split.of(self, c, self.pairs(c.groups) * (c.taps + 1), DOUBLE, each_part)
+        scratch = Arena()
+        scratch.take(groups * (c.inputs + c.outputs) * points)
+        parameters = _Parameters(
+            c.inputs, c.outputs, points, self.passes, split.table, self.x_layout, self.y_layout,
+            self.spaced_layout(found, [axis.dilation for axis in c.axes]), c.taps, is_absolute,
+            totals_at=scratch.take(self.pairs(groups) * points),
+            norms_at=scratch.take(groups * (c.inputs + c.outputs)),
+        )  # fmt: skip
+        routine = _Task(self.gather, Transfer(self.rank, Copy(DOUBLE, DOUBLE), None))
+        operands = (array(0), array(1), array(2))
+        stage = Stage(routine, Table.of(parameters), operands, split.tasks, self.work, scratch.size)
+        return Work(self.name, [stage], operands=2), split.parts
+
+
+@attrs.frozen(cache_hash=True)
+class _Measure(Routine):
+    """A plane's norm, or NaN if its largest cell is extreme. It can also drop the cells' signs."""
+
+    def emit(
+        self, k: Function, plane: Pointer, points: Int, is_absolute: Int, norm: Pointer
+    ) -> None:
+        found = [k.zeros(16, DOUBLE)] * 2
+        with k.loop(points, step=16, carry=found) as cell:
+            cells = abs((place := plane.of(DOUBLE) + cell).load(16))
+            found[:] = found[0].max(cells), cells.fma(cells, found[1])
+            with k.when(is_absolute > 0):
+                place.store(cells)
+        largest = found[0].fold(Vec.max)
+        is_tiny = ~largest.equals(0) & (largest < 1 / EXTREME)
+        is_extreme = is_tiny | ~(largest < EXTREME)
+        norm.of(DOUBLE).store(found[1].fold(Vec.__add__).sqrt().nan_where(is_extreme))
+
+
+@attrs.frozen(cache_hash=True)
+class _Task(Routine):
+    gather: Transfer
+    scatter: Transfer
+    clear: Clear = attrs.Factory(lambda: Clear(DOUBLE))
+    measure: _Measure = attrs.Factory(_Measure)
+    transform: Transform = attrs.Factory(lambda: Transform(is_inverse=False))
+    multiply: Multiply = attrs.Factory(Multiply)
+    inverse: Transform = attrs.Factory(lambda: Transform(is_inverse=True))
+
+    hot = False
+
+    def emit(
+        self, k: Function, table: Pointer, task: Int, scratch: Pointer,
+        x: Pointer, dy: Pointer, parts: Pointer,
+    ) -> None:  # fmt: skip
+        p, rank = k.read(_Parameters, table), self.gather.rank
+        share = partials.Share(k, p.split, task, channel_axes=1)
+        (first,), (groups,) = share.channels
+        x_layout, dy_layout, taps_layout = (
+            Layout(k, layout, rank) for layout in (p.x_layout, p.dy_layout, p.taps_layout)
+        )
+        inputs, outputs, pairs = groups * p.inputs, groups * p.outputs, p.inputs * p.outputs
+        planes = scratch.of(DOUBLE)
+        totals, norms = (scratch.at_byte(at, DOUBLE) for at in (p.totals_at, p.norms_at))
+        found = share.part_of(parts.of(DOUBLE)) + first * pairs * (p.taps + 1)
+        with share.boxes(rank) as (box, earlier):
+            self.gather.call(k, x_layout, box, x, planes, first * p.inputs, inputs)
+            self.clear.call(k, dy_planes := planes + inputs * p.points, outputs * p.points)
+            self.gather.call(k, dy_layout, box, dy, dy_planes, first * p.outputs, outputs)
+            with k.loop(inputs + outputs) as number:
+                plane = planes + number * p.points
+                k.call(self.measure, plane, p.points, p.is_absolute, norms + number)
+                k.call(self.transform, p.passes, plane)
+            with k.loops([inputs, p.outputs]) as (of_x, output):
+                of_dy, pair = (
+                    inputs + of_x // p.inputs * p.outputs + output,
+                    of_x * p.outputs + output,
+                )
+                factors = planes + of_x * p.points, planes + of_dy * p.points
+                self.multiply.call(k, (*factors, totals + pair * p.points), p.points, earlier)
+                bound = found + (pair * (p.taps + 1) + p.taps)
+                bound.store((norms + of_x).load(1).fma((norms + of_dy).load(1), bound.load(1)))
+        with k.loop(groups * pairs) as pair:
+            k.call(self.inverse, p.passes, totals + pair * p.points)
+        taps = Box([k.int(0)] * rank, [walk.extent for walk in taps_layout.walks])
+        self.scatter.call(k, taps_layout, taps, found, totals, k.int(0), groups * pairs)

@@ -1,29 +1,55 @@
-"""Writers that use the FFT, and fall back on a direct kernel for what its guard refuses."""
+"""Writers that use the FFT, and fall back on a direct kernel for what its guards refuse."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import attrs
 import numpy as np
 
-from tfconv.engines.correlation import Phase
-from tfconv.engines.cpu.fourier import forward, gradient
+from tfconv.engines.correlation import DOUBLE, Phase
 from tfconv.engines.cpu.fourier.blocks import Blocks
+from tfconv.engines.cpu.fourier.forward import ForwardBlocks
+from tfconv.engines.cpu.fourier.gradient import GradientBlocks
+from tfconv.engines.cpu.fourier.levels import EXTREME
+from tfconv.engines.cpu.job import Team
 from tfconv.engines.cpu.packing import Filter
 from tfconv.engines.cpu.work import Writer
+from tfconv.graph.memory import aligned
 
-Parts = Sequence[tuple[Phase, Blocks]]
+Parts = Sequence[tuple[Phase, ForwardBlocks]]
+
+# The transforms err by a few roundings of float64 times the product of the operands' norms. That is
+# within a gradient's own rounding where a tap's sum of |x * dy| is at least this share of it.
+_LEAST_SHARE = {2: 1e-9, 4: 1e-9, 8: 1e-2}
+
+
+def _view(weights: np.ndarray, phase: Phase) -> np.ndarray:
+    """A phase's part of a filter, as [group, input, output, taps...]."""
+    w = Filter.of(phase.correlation)
+    steps = (w.group_step, w.input_step, w.output_step, *w.tap_steps)
+    return np.lib.stride_tricks.as_strided(
+        weights.reshape(-1)[phase.w_offset :],
+        (w.groups, w.inputs, w.outputs, *w.taps),
+        [step * weights.itemsize for step in steps],
+    )
+
+
+class _Transformed(NamedTuple):
+    spectra: np.ndarray  # [group, output, input, plane]
+    has_negatives: np.ndarray  # for each group and output
 
 
 class Prepared(NamedTuple):
     weights: np.ndarray  # for what is computed directly
-    filters: list[forward.Filter]
+    filters: list[_Transformed | None]  # None for weights that cannot be transformed safely
 
     @property
     def nbytes(self) -> int:
-        return sum(w.spectra.nbytes for w in self.filters if w.spectra is not None)
+        return sum(w.spectra.nbytes for w in self.filters if w)
 
 
 def _what_matters(parts: Parts) -> tuple[object, ...]:
@@ -33,36 +59,94 @@ def _what_matters(parts: Parts) -> tuple[object, ...]:
 @attrs.frozen
 class TransformFilter:
     parts: Parts = attrs.field(eq=_what_matters)
+    transforms: Sequence[Writer] = attrs.field(eq=False)
+
+    @classmethod
+    def of(cls, parts: Parts, team: Team) -> TransformFilter:
+        return cls(parts, [blocks.transform_work().writer(team) for _, blocks in parts])
 
     def __call__(self, weights: np.ndarray, /) -> Prepared:
-        flat = weights.reshape(-1)
-        return Prepared(
-            flat, [forward.transform_filter(b, flat[p.w_offset :]) for p, b in self.parts]
-        )
+        pairs = zip(self.parts, self.transforms, strict=True)
+        return Prepared(weights, [_transformed(weights, *part, run) for part, run in pairs])
 
 
-def correlator(
-    parts: Parts, threads: int, gain: float, direct: Callable[[Phase], Writer]
-) -> Writer:
+def _transformed(
+    weights: np.ndarray, phase: Phase, blocks: Blocks, transform: Writer
+) -> _Transformed | None:
+    w = _view(weights, phase).swapaxes(1, 2).astype(DOUBLE, order="C")
+    by_output = w.reshape(math.prod(w.shape[:2]), -1)
+    lowest = by_output.min(1)
+    largest = np.maximum(by_output.max(1), -lowest)
+    if not np.all((largest == 0) | ((largest > 1 / EXTREME) & (largest < EXTREME))):
+        return None
+    spectra = aligned((*w.shape[:3], *blocks.lengths), DOUBLE)
+    spectra.fill(0)
+    axes = zip(blocks.reaches, phase.correlation.axes, strict=True)
+    taps = [slice(0, reach, axis.dilation) for reach, axis in axes]
+    np.divide(w, blocks.points // 2, out=spectra[:, :, :, *taps])
+    transform(spectra)
+    return _Transformed(spectra, (lowest < 0).astype(np.int64))
+
+
+def correlator(parts: Parts, team: Team, gain: float, direct: Callable[[Phase], Writer]) -> Writer:
     """`gain` is how many times longer the direct algorithm is expected to take."""
+    works = [blocks.correlation_work(max(int(gain), 2)) for _, blocks in parts]
+    writers = [work.writer(team, results=2) for work in works]
 
     def write(x: np.ndarray, prepared: Prepared, y: np.ndarray) -> None:
         weights, filters = prepared
-        for (phase, blocks), w in zip(parts, filters, strict=True):
-            flat_y = y.reshape(-1)[phase.y_offset :]
-            for refused in forward.correlate(blocks, x.reshape(-1), w, flat_y, threads, gain):
+        for (phase, blocks), work, run, w in zip(parts, works, writers, filters, strict=True):
+            flat_y, refusals = y.reshape(-1)[phase.y_offset :], np.ones(work.stages[0].tasks, int)
+            if w:
+                run(x, *w, flat_y, refusals)
+            for refused in _refused(blocks, refusals) if refusals.any() else ():
                 direct(refused._replace(w_offset=phase.w_offset))(x, weights, flat_y)
 
     return write
 
 
+def _refused(blocks: Blocks, refusals: np.ndarray) -> Iterator[Phase]:
+    """The parts of the problem to compute directly. Each has all the groups."""
+    c, sizes = blocks.correlation, blocks.box[:-1]
+    counts = [-(-extent // size) for extent, size in zip(c.positions, sizes, strict=True)]
+    boxes = refusals.reshape(-1, *counts).any(0)
+    if boxes.mean() > 0.5:
+        yield Phase(c)
+        return
+    for index in np.argwhere(boxes).tolist():
+        axes = zip(index, sizes, c.positions, strict=True)
+        yield c.restricted([range(extent)[n * size :][:size] for n, size, extent in axes])
+
+
 def differentiator(
-    phase: Phase, blocks: Blocks, threads: int, direct: Callable[[], Writer]
+    phase: Phase, blocks: GradientBlocks, team: Team, direct: Callable[[], Writer]
 ) -> Writer:
+    """The sums are checked afterwards, against what each tap really adds up."""
+    c = phase.correlation
+
+    @functools.cache
+    def job(is_absolute: bool) -> tuple[Writer, int]:
+        work, parts = blocks.gradient_work(is_absolute=is_absolute)
+        return work.writer(team), parts
+
+    def summed(x: np.ndarray, dy: np.ndarray, is_absolute: bool) -> tuple[np.ndarray, np.ndarray]:
+        run, parts = job(is_absolute)
+        run(x, dy, found := np.zeros((parts, c.groups, c.inputs, c.outputs, c.taps + 1)))
+        total = found.sum(0)
+        return total[..., :-1] / (blocks.points // 2), total[..., -1:]
+
     def write(x: np.ndarray, dy: np.ndarray, dw: np.ndarray) -> None:
-        dw.fill(0)
-        flat = x.reshape(-1), dy.reshape(-1), dw.reshape(-1)[phase.w_offset :]
-        if not gradient.filter_gradient(blocks, *flat, threads):
-            direct()(x, dy, dw)
+        with np.errstate(all="ignore"):
+            sums, norms = summed(x, dy, False)
+            least = _LEAST_SHARE[dw.itemsize] * norms
+            # A sum's own size is a free lower bound, and is often enough.
+            if np.isfinite(least).all() and (
+                np.all(abs(sums) >= least) or np.all(summed(x, dy, True)[0] >= least)
+            ):
+                dw.fill(0)
+                taps = _view(dw, phase)
+                taps[...] = sums.reshape(taps.shape)
+                return
+        direct()(x, dy, dw)
 
     return write

@@ -1,7 +1,8 @@
 """The clock."""
 
+import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 # Shorter calls are timed in runs, so that reading the clock adds nothing to them.
 SHORTEST_SAMPLE_SECONDS = 1e-4
@@ -32,3 +33,12 @@ def time_warm(call: Callable[[], object], seconds: float) -> list[float]:
             call()
         samples.append((time.perf_counter() - start) / repeats)
     return samples
+
+
+def time_in_turns(calls: Mapping[str, Callable[[], object]], rounds: int = 5) -> dict[str, float]:
+    """Each call's median seconds, for calls that can share a process."""
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            samples[name].append(statistics.median(time_warm(call, 0.015)))
+    return {name: statistics.median(each) for name, each in samples.items()}

@@ -1,4 +1,4 @@
-"""Times a 7×7×7 filter on a Dask array, beside dask-image and on one and two workers."""
+"""Times a 7×7×7 filter on a Dask array, beside dask-image, by chunk size and on workers."""
 
 import dask.array as da
 import numpy as np
@@ -7,25 +7,48 @@ from dask_image import ndfilters
 
 import tfconv as tc
 from benchmarks import reference
+from benchmarks.report import Table, milliseconds, number
 from benchmarks.timing import time_once
 from tfconv import distributed
 
 WEIGHTS = np.random.default_rng(0).standard_normal((7, 7, 7), "float32")
 
 
-def filtered(volume: da.Array) -> da.Array:
+def graph() -> tuple[tc.Tensor, tc.Tensor]:
     x = tc.placeholder("float32", [None] * 3)
     flipped = WEIGHTS[::-1, ::-1, ::-1, None, None]
     y = tc.conv3D(x[None, ..., None], flipped, padding="SAME", boundary="symmetric")
-    return distributed.evaluate(y[0, ..., 0], {x: volume})
+    return x, y[0, ..., 0]
+
+
+def filtered(volume: da.Array) -> da.Array:
+    x, y = graph()
+    return distributed.evaluate(y, {x: volume})
 
 
 def random(shape: tuple[int, ...], chunk: int) -> da.Array:
     return da.random.default_rng(1).random(shape, dtype="float32", chunks=chunk).persist()
 
 
-def seconds(array: da.Array) -> float:
-    return min(time_once(array.max().compute) for _ in range(3))
+def seconds(array: da.Array, **options: str) -> float:
+    return min(time_once(lambda: array.max().compute(**options)) for _ in range(3))
+
+
+def halos() -> None:
+    """On one thread, beside the same filter in one piece."""
+    (x, y), whole = graph(), random((256, 256, 256), 256).compute()
+    untiled = tc.Session(threads=1).compile(y, [x])
+    alone = min(time_once(lambda: untiled(whole).max()) for _ in range(3))
+    table = Table("Chunk", "Tasks", "Cells read", "ms", "vs untiled")
+    for chunk in (32, 64, 128, 256):
+        result = filtered(random(whole.shape, chunk))
+        taken, read = seconds(result, scheduler="sync"), (1 + (len(WEIGHTS) - 1) / chunk) ** 3
+        ratios = number(read, "x"), milliseconds(taken), number(taken / alone, "x")
+        table.row(f"{chunk}³", str(len(result.dask)), *ratios)
+
+
+def sent(client: Client) -> int:
+    return sum(client.run(lambda dask_worker: dask_worker.transfer_outgoing_bytes_total).values())
 
 
 def main() -> None:
@@ -34,9 +57,17 @@ def main() -> None:
     reference.check(ours[:99].compute(), theirs[:99].compute(), "float32")
     print(f"- 256³ in chunks of 128³: {seconds(ours):.3f} s; dask-image {seconds(theirs):.2f} s.")
     for count in (1, 2):
-        with LocalCluster(n_workers=count, threads_per_worker=1) as cluster, Client(cluster):
-            taken = seconds(filtered(random((2048, 256, 256), 256)))
-        print(f"- 2048×256×256 in chunks of 256³, workers={count}: {taken:.2f} s.")
+        with (
+            LocalCluster(n_workers=count, threads_per_worker=1) as cluster,
+            Client(cluster) as client,
+        ):
+            result = filtered(random((2048, 256, 256), 256))
+            taken, before = seconds(result), sent(client)
+            result.max().compute()
+            moved = (sent(client) - before) / 1e6
+        print(f"- 8 chunks of 256³ in a row, workers={count}: {taken:.2f} s, {moved:.1f} MB sent.")
+    print()
+    halos()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Complex, bfloat16 and integer convolutions, beside the float64 oracle."""
 
 import attrs
+import dask.array as da
 import ml_dtypes
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ from tests import oracle
 from tests.harness import LARGE_LAYERS, build, tolerance
 from tests.oracle import FILTER_GRADIENT, FORWARD, INPUT_GRADIENT, PRIMITIVES, Layer, Operands
 from tests.strategies import layers
-from tfconv import nn, train
+from tfconv import distributed, nn, train
+from tfconv.interop import graphdef, onnx
 
 pytestmark = pytest.mark.host
 
@@ -248,3 +250,36 @@ def test_integers_are_cast_as_by_numpy(source):
 def test_other_dtypes_are_refused(dtype):
     with pytest.raises(tc.DTypeError, match=f"input is {dtype}, but"):
         tc.conv1D(np.ones((1, 1, 1), dtype), np.ones((1, 1, 1), dtype))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "complex64", BFLOAT16], ids=str)
+def test_dask_arrays_of_every_dtype(dtype):
+    array = (np.arange(60).reshape(1, 30, 2) % 11).astype(dtype)
+    if dtype == "complex64":
+        array.imag = array.real[:, ::-1]
+    x = tc.placeholder(dtype, array.shape)
+    y = tc.conv1D(x, array[0, :4, :, None], padding="SAME", boundary="wrap")
+    fetches = [y, tc.conv1DBackpropFilter(x, [3, 2, 2], x, padding="SAME")]
+    lazy = distributed.evaluate(fetches, {x: da.from_array(array, (1, 7, 2))})
+    for tiled, untiled in zip(lazy, tc.evaluate(fetches, {x: array}), strict=True):
+        np.testing.assert_array_equal(tiled.compute(), untiled, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["complex64", BFLOAT16], ids=str)
+def test_checkpoints_hold_them(tmp_path, dtype):
+    first, second = tc.Session(), tc.Session()
+    v = tc.variable(np.zeros(3, dtype), "v")
+    first.write({v: [1, 2.5, 3]})
+    train.save_checkpoint(tmp_path / "file", first, [v])
+    train.load_checkpoint(tmp_path / "file", second, [v])
+    np.testing.assert_array_equal(second.run(v), np.array([1, 2.5, 3], dtype), strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "complex64", BFLOAT16], ids=str)
+def test_exporters_refuse_what_their_formats_lack(tmp_path, dtype):
+    x = tc.placeholder(dtype, [1, 3, 3, 1])
+    y = tc.conv2D(x, np.ones((1, 1, 1, 1), dtype))
+    with pytest.raises(onnx.UnsupportedError, match=f"(?i){dtype}|integers"):
+        onnx.save(tmp_path / "file", x, y)
+    with pytest.raises(graphdef.UnsupportedError, match=str(dtype)):
+        graphdef.as_graph_def(y)

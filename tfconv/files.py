@@ -101,5 +101,5 @@ def _checksum(arrays: Mapping[str, np.ndarray], text: str) -> str:
     total = zlib.crc32(text.encode())
     for name, array in sorted(arrays.items()):
         total = zlib.crc32(json.dumps([name, array.dtype.name, array.shape]).encode(), total)
-        total = zlib.crc32(array.reshape(-1).data, total)
+        total = zlib.crc32(array.reshape(-1).view(np.uint8).data, total)
     return f"{total:08x}"

@@ -265,3 +265,10 @@ def test_a_dtype_that_it_lacks_is_refused_by_name(session):
     x = tc.placeholder("float32", [1])
     with pytest.raises(tc.DTypeError, match="lacks complex64"):
         session.run(tc.cast(x, "complex64"), {x: [1]})
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int32", "complex128", "bfloat16"])
+def test_so_is_a_convolution_of_one(session, dtype):
+    ones = tc.constant(np.ones((1, 1, 1), bool), dtype)
+    with pytest.raises(tc.DTypeError, match=f"lacks {dtype}"):
+        session.run(tc.conv1D(ones, ones))

@@ -91,7 +91,7 @@ def test_bad_options(options, message):
         (lambda: tc.conv_transpose(DY, W, padding=9), "crops"),
         (lambda: tc.conv2D(np.ma.masked_array(X), W), "masked.*ambiguous"),
         (lambda: tc.conv2D(None, W), "input must be an array of numbers"),
-        (lambda: tc.conv2D(X.astype(int), W.astype(int)), r"int64.*tc\.cast"),
+        (lambda: tc.conv2D(X > 0, W > 0), r"bool.*tc\.cast"),
         (lambda: tc.conv2D(tc.constant(X, "float64"), tc.constant(W)), r"float64.*tc\.cast"),
         (lambda: tc.conv2D(tc.cast(X, "uint16"), W), r"filter is float32.*tc\.cast"),
         (lambda: tc.conv2D(tc.constant(X), W * 1j), r"complex64.*tc\.cast"),

@@ -48,7 +48,7 @@ def test_round_trip(session, name, unknown):
 
 
 def test_every_elementwise_function_is_exported():
-    assert set(FUNCTION_OPS) == set(FUNCTIONS)
+    assert set(FUNCTION_OPS) == set(FUNCTIONS) - {"conj"}  # complex tensors are refused
 
 
 def test_a_plain_layer_is_node_for_node(layer):

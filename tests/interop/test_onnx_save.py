@@ -128,7 +128,7 @@ def test_every_op_has_a_rule_or_is_known_to_need_none():
     assert leaves(Op) - {op.__name__ for op in RULES} <= sources | refused
 
 
-@pytest.mark.parametrize("function", sorted(set(FUNCTIONS) - {"where"}))
+@pytest.mark.parametrize("function", sorted(set(FUNCTIONS) - {"where", "conj"}))
 def test_every_elementwise_function_is_saved_as_valid_onnx(tmp_path, function):
     x = tc.placeholder("int32" if function.startswith(("bitwise", "invert")) else "float32", [3])
     y = elementwise(function, *[x] * getattr(FUNCTIONS[function], "nin", 1 + (function == "power")))

@@ -22,6 +22,7 @@ CASES = {
     **{name: (getattr(tc, name), (3, 4)) for name in SMOOTH},
     **{name: (getattr(tc, name), (3, 1), (2, 1, 4)) for name in PAIRED},
     "same rank": (tc.multiply, (3, 1), (1, 4)),
+    "complex": (lambda x: abs(tc.conj(tc.exp(tc.cast(x, "complex128") * 1j)) + 2j), (5,)),
     "roots and logs": (lambda x: tc.sqrt(abs(x)) + tc.log(abs(x)) + tc.log1p(abs(x)), (5,)),
     "pow": (lambda x, y: (1 + abs(x)) ** y + x**3, (3, 1), (4,)),
     "where": (lambda x, y: tc.where(normal(2, 3, 1) > 0, x, y), (3, 4), ()),
@@ -219,7 +220,8 @@ def test_a_deep_graph_with_shared_paths(reference):
         (lambda x: tc.gradients(x > 0, x), tc.DTypeError, "floating-point"),
         (lambda x: tc.gradients(x, x, np.ones(3)), tc.ShapeError, r"grad_ys has shape \[3\]"),
         (lambda x: tc.gradients([x, x], x, [None]), tc.ArgumentError, "nested like ys"),
-        (lambda x: tc.gradients(abs(tc.cast(x, "complex64")), x), tc.DTypeError, "complex"),
+        (lambda x: tc.gradients(tc.cast(x, "complex64"), x), tc.DTypeError, "needs grad_ys"),
+        (lambda x: tc.gradients(abs(tc.sign(tc.cast(x, "F"))), x), tc.DTypeError, "sign .* none"),
     ],
 )
 def test_mistakes_are_explained(build, error, message):

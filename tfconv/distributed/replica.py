@@ -12,7 +12,6 @@ import numpy as np
 from dask import distributed
 
 import tfconv as tc
-from tfconv.graph.dtypes import accumulator_dtype
 from tfconv.graph.tensor import Tensor
 
 T = TypeVar("T")
@@ -71,9 +70,6 @@ def joined(*shards: Parts[Any]) -> Parts[Any]:
     """Adds up the summands, and lists the shards' totals and rows in order."""
     totals, rows, summands = (zip(*parts, strict=True) for parts in zip(*shards, strict=True))
     with np.errstate(all="ignore"):
-        sums = [
-            np.asarray(np.sum(terms, 0, accumulator_dtype(terms[0].dtype)), terms[0].dtype)
-            for terms in summands
-        ]
+        sums = [np.asarray(sum(others, first)) for first, *others in summands]
     chain = itertools.chain.from_iterable
     return Parts([[*chain(each)] for each in totals], [[*chain(each)] for each in rows], sums)

@@ -61,11 +61,12 @@ class BatchNorm(Layer):
     def forward(self, x: Tensor, training: bool) -> Tensor:
         x = as_floating(x, "BatchNorm: x")
         axis = channel_axis("BatchNorm", x, self.data_format)
-        zeros = np.zeros(self.known_extent(x, axis), weights_dtype(x))
-        scale, offset = self.variable("scale", zeros + 1), self.variable("offset", zeros)
+        shape, dtype = (self.known_extent(x, axis),), weights_dtype(x)
+        zeros, ones = (self.draw(fill, shape, dtype, (1, 1)) for fill in ("zeros", "ones"))
+        scale, offset = self.variable("scale", ones), self.variable("offset", zeros)
         running = [
             self.variable("mean", zeros, trainable=False),
-            self.variable("variance", zeros + 1, trainable=False),
+            self.variable("variance", ones, trainable=False),
         ]
         wide, statistics = as_type(x, scale.dtype), running
         if training:

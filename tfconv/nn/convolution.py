@@ -248,6 +248,8 @@ class Convolution(Layer):
         dtype = wide if is_quantized or self.storage is None else np.dtype(self.storage)
         initial: dict[str, Any] = {"bias": np.zeros(features, wide)} if self.has_bias else {}
         initial |= self._given
+        if is_quantized:  # which spares drawing weights that a file is about to replace
+            initial = self.built.presets | initial
         if "weights" not in initial:
             taps = math.prod(shape[:-2])
             groups = features // self.channel_multiplier if self.channel_multiplier else self.groups

@@ -24,7 +24,8 @@ _VARIANCES: dict[str, Callable[[float, float], float]] = {
     "he": lambda fan_in, fan_out: 2 / fan_in,
     "lecun": lambda fan_in, fan_out: 1 / fan_in,
 }
-NAMED = (*(f"{rule}_{kind}" for rule in _VARIANCES for kind in ("uniform", "normal")), "zeros")
+_FILLS = {"zeros": 0, "ones": 1}
+NAMED = (*(f"{rule}_{kind}" for rule in _VARIANCES for kind in ("uniform", "normal")), *_FILLS)
 
 
 def as_initializer(value: Initializer) -> Initializer:
@@ -55,8 +56,8 @@ class Draw(Op):
     def _draw(self, random: np.random.Generator) -> ArrayLike:
         if callable(self.initializer):
             return self.initializer(random, self.shape)
-        if self.initializer == "zeros":
-            return np.zeros(self.shape, self.dtype)
+        if self.initializer in _FILLS:
+            return np.full(self.shape, _FILLS[self.initializer], self.dtype)
         rule, kind = self.initializer.split("_")
         deviation = math.sqrt(_VARIANCES[rule](*self.fans))
         if kind == "normal":

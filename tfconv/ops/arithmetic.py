@@ -7,6 +7,7 @@ from typing import Protocol
 from tfconv.graph.tensor import Tensor
 from tfconv.ops.array import as_tensor, of_one_dtype
 from tfconv.ops.elementwise import elementwise
+from tfconv.ops.shaping import identity
 from tfconv.ops.sources import TensorLike
 
 
@@ -38,7 +39,6 @@ def _binary(function: str, doc: str) -> Binary:
 
 negative = _unary("negative", "-x.")
 abs = _unary("abs", "|x|.")
-conj = _unary("conj", "The complex conjugate.")
 sign = _unary("sign", "-1, 0 or 1.")
 floor = _unary("floor", "The largest whole number not above x.")
 ceil = _unary("ceil", "The smallest whole number not below x.")
@@ -92,6 +92,16 @@ def square(x: TensorLike, name: str | None = None) -> Tensor:
     """x * x."""
     tensor = as_tensor(x, "square: x")
     return multiply(tensor, tensor, name)
+
+
+def conj(x: TensorLike, name: str | None = None) -> Tensor:
+    """The complex conjugate."""
+    tensor = as_tensor(x, "conj: x")
+    return (
+        elementwise("conj", tensor, name=name)
+        if tensor.dtype.kind == "c"
+        else identity(tensor, name)
+    )
 
 
 def rsqrt(x: TensorLike, name: str | None = None) -> Tensor:

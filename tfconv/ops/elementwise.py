@@ -96,6 +96,12 @@ def _erf_slope(x: Tensor) -> Tensor:
     return elementwise("exp", -(x * x)) * (2 / math.sqrt(math.pi))
 
 
+def _away_from_zero(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    if x.dtype.kind != "c":
+        return g * elementwise("sign", x)
+    return as_type(g, x.dtype) * (x / as_type(where(y > 0, y, 1), x.dtype))
+
+
 def _power_for_base(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
     # a^0 is flat even at a = 0, where b a^(b - 1) would be 0 times infinity.
     flat = elementwise("equal", b, 0) & elementwise("equal", a, 0)
@@ -116,7 +122,7 @@ GRADIENTS: dict[str, tuple[Callable[..., Tensor] | None, ...]] = {
     **dict.fromkeys(("sign", "floor", "ceil", "round"), (None,)),
     "negative": (lambda g, y, x: -g,),
     "conj": (lambda g, y, x: conjugated(g),),
-    "abs": (lambda g, y, x: as_type(g, x.dtype) * elementwise("sign", x),),
+    "abs": (_away_from_zero,),
     "sqrt": (lambda g, y, x: g * 0.5 / y,),
     "exp": (lambda g, y, x: g * y,),
     "log": (lambda g, y, x: g / x,),

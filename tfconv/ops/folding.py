@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 from tfconv.graph.errors import DTypeError, ShapeError
 from tfconv.graph.op import Op
 from tfconv.graph.spec import Shape, Spec
+
+_MOST_CELLS = 2**59
 
 
 def moved(data: Sequence[Spec], result: Spec, move: Callable[..., np.ndarray]) -> Spec:
@@ -58,4 +61,6 @@ def sizes_of(spec: Spec, what: str) -> Shape:
             f"{what} {list(sizes)} has a negative size; "
             "tc.shape(x) gives the sizes of a tensor with unknown extents"
         )
+    if math.prod(size or 1 for size in sizes) >= _MOST_CELLS:  # NumPy's limit, even if it is empty
+        raise ShapeError(f"{what} {list(sizes)} is too large for any array")
     return sizes

@@ -182,6 +182,9 @@ class Layout:
             cells *= high - low
         return first, (span <= 2 * cells * last.array_step).to_int() * span
 
+    def whole(self, k: Function) -> Box:
+        return Box([k.int(0)] * len(self.walks), [walk.extent for walk in self.walks])
+
     def tight(self, k: Function, box: Box) -> Layout:
         """The layout of a patch of y that leaves no gaps after the short rows of a clipped box."""
         walks: list[_Walk[Int]] = []

@@ -59,7 +59,10 @@ def export_convolution(op: ConvolutionOp, node: Node) -> Tensor:
     # Given an empty tensor, TensorFlow's kernels return wrong shapes or garbage, or crash.
     if 0 in (*result.shape, *first.shape, *second.shape):
         return zeros(sizes, result.dtype)
-    if (rewrite := _needed_rewrite(op, x, w)) is None:
+    rewrite = _needed_rewrite(op, x, w)
+    if first.dtype.kind in "iu" and (rewrite or not _has_integer_kernel(op, first.dtype)):
+        raise UnsupportedError(f"this {op.kind} of {first.dtype} (TensorFlow has no kernel for it)")
+    if rewrite is None:
         operands = (x, w) if dy is None else _backprop_operands(op, x, w, dy, sizes)
         return _native(op, operands, result)
     y = rewrite(op, x, w)
@@ -67,6 +70,11 @@ def export_convolution(op: ConvolutionOp, node: Node) -> Tensor:
         return y
     gradient: Tensor = gradients(y, x if op.primitive is Primitive.INPUT_GRADIENT else w, dy)
     return gradient
+
+
+def _has_integer_kernel(op: ConvolutionOp, dtype: np.dtype) -> bool:
+    is_plain = op.rank == 2 and not op.depthwise and op.primitive is not Primitive.FILTER_GRADIENT
+    return is_plain and dtype == np.int32
 
 
 def output_sizes(op: ConvolutionOp, x: Tensor, w: Tensor) -> Tensor:

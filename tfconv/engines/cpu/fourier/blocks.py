@@ -18,7 +18,6 @@ from tfconv.engines.cpu.machine import CACHE_LINE, Machine
 from tfconv.engines.cpu.patch import Patch, Spread, Transfer
 from tfconv.engines.cpu.routines.copy import Clear, Copy
 
-PYTHON_CYCLES = 180_000  # around the transform of a filter, or the check of a gradient
 FEWEST_TAPS = 64  # no filter below this gains, so none is weighed
 _MOST_SPECTRA_BYTES = 256 << 20
 _SMOOTH = sorted(
@@ -131,13 +130,20 @@ class Blocks(Algorithm):
         ]
         patch = Patch(spreads, counts, 1, DOUBLE, planar=True, granules=counts)
         self.x_layout = patch.repitched(self.pitches, self.points).of_x(c)
-        self.y_layout = self.spaced_layout(c, [axis.stride for axis in c.axes])
+        self.y_layout = self._spaced_layout(c, [axis.stride for axis in c.axes])
 
     @property
     def passes(self) -> Table:
         return transform.plan(self._spanned)
 
-    def spaced_layout(self, c: Correlation, spacings: Sequence[int]) -> Table:
+    def taps_layout(self, steps: Sequence[int], channel_step: int) -> Table:
+        """Of an array with a cell for each tap, and these steps."""
+        c = self.correlation
+        axes = (a._replace(positions=a.taps, y_step=n) for a, n in zip(c.axes, steps, strict=True))
+        taps = c._replace(axes=tuple(axes), y_channel_step=channel_step)
+        return self._spaced_layout(taps, [axis.dilation for axis in c.axes])
+
+    def _spaced_layout(self, c: Correlation, spacings: Sequence[int]) -> Table:
         """Of a correlation's y, whose cells lie that far apart in the planes."""
         patch = Patch([Spread()] * self.rank, c.positions, 1, DOUBLE, planar=True)
         pitches = [pitch * spacing for pitch, spacing in zip(self.pitches, spacings, strict=True)]

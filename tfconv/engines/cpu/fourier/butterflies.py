@@ -36,7 +36,7 @@ class Complex:
     def conjugate(self) -> Complex:
         return Complex(self.real, -self.imag)
 
-    def scaled(self, factor: float, addend: Complex | None) -> Complex:
+    def scaled(self, factor: Vec | float, addend: Complex | None) -> Complex:
         if addend is None:
             return Complex(self.real * factor, self.imag * factor)
         return Complex(self.real.fma(factor, addend.real), self.imag.fma(factor, addend.imag))

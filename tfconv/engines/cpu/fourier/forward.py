@@ -10,13 +10,16 @@ from tfconv.engines.correlation import DOUBLE, Correlation
 from tfconv.engines.cpu.boxes import Box, grid
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
 from tfconv.engines.cpu.fourier import levels
-from tfconv.engines.cpu.fourier.blocks import PYTHON_CYCLES, Blocks
+from tfconv.engines.cpu.fourier.blocks import Blocks
+from tfconv.engines.cpu.fourier.spectra import HEADER
 from tfconv.engines.cpu.fourier.transform import Multiply, Transform
 from tfconv.engines.cpu.job import Arena, Stage, Table
 from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.cpu.patch import Layout, Transfer
 from tfconv.engines.cpu.pool import array
 from tfconv.engines.cpu.work import Work
+
+_CALL_CYCLES = 30_000  # in Python, to transform a filter
 
 
 class _Parameters(NamedTuple, Generic[N]):
@@ -43,10 +46,10 @@ class ForwardBlocks(Blocks):
             return 0
         pairs = self.pairs(self.correlation.groups)
         each = self.transform_cycles(points, 8 * points * pairs)
-        return PYTHON_CYCLES * threads + max(pairs, threads) * each + pairs * points * threads
+        return max(pairs, threads) * (each + 2 * points) + _CALL_CYCLES * threads
 
     def correlation_work(self, most_levels: int) -> Work:
-        """It takes x, the filter's spectra and its signs, and writes y and each task's refusal."""
+        """It takes x and the filter's spectra, and writes y and each task's refusal."""
         c, points, groups = self.correlation, self.points, self.box[-1]
         shifts = list(levels.shifts(c, self.pitches))
         settings = levels.Settings(
@@ -66,26 +69,9 @@ class ForwardBlocks(Blocks):
             self.gather, levels.FindLevels(self.rank), levels.Merge(self.rank, c.compute),
             Transfer.scatter(c, c.compute),
         )  # fmt: skip
-        operands = (array(0), array(1), array(3))
+        operands = (array(0), array(1), array(2))
         stage = Stage(routine, Table.of(parameters), operands, tasks, self.work, scratch.size)
-        return Work(self.name, [stage], operands=3)
-
-    def transform_work(self) -> Work:
-        """It transforms the filter's planes in place."""
-        pairs = self.pairs(self.correlation.groups)
-        cycles = pairs * self.transform_cycles(self.points, 0)
-        table = Table.of([self.passes, self.points])
-        return Work("", [Stage(_TransformEach(), table, (array(0),), pairs, cycles)], operands=0)
-
-
-@attrs.frozen(cache_hash=True)
-class _TransformEach(Routine):
-    transform: Transform = attrs.Factory(lambda: Transform(is_inverse=False))
-
-    hot = False
-
-    def emit(self, k: Function, table: Pointer, task: Int, _: Pointer, planes: Pointer) -> None:
-        k.call(self.transform, table[0], planes.of(DOUBLE) + task * table[1])
+        return Work(self.name, [stage], operands=2)
 
 
 @attrs.frozen(cache_hash=True)
@@ -107,7 +93,7 @@ class _Task(Routine):
     ) -> None:  # fmt: skip
         p, rank = k.read(_Parameters, table), self.gather.rank
         s = k.read(levels.Settings, p.settings.pointer())
-        has_negative_weights, refusals = arrays[2].pointer(), arrays[4].pointer()
+        refusals, pitch = arrays[3].pointer(), HEADER + s.points
         box, ((first,), (groups,)) = Box.locate(p.boxes, rank + 1, task).split(rank)
         x_layout, y_layout = Layout(k, p.x_layout, rank), Layout(k, p.y_layout, rank)
         keys, results = scratch.at_byte(p.keys_at), scratch.at_byte(p.results_at, self.merge.dtype)
@@ -118,8 +104,12 @@ class _Task(Routine):
             planes = scratch.of(DOUBLE) + group * s.inputs * s.points
             sums = p.sums_at.equals(0).select(planes, scratch.at_byte(p.sums_at, DOUBLE))
             count = k.call(self.find_levels, p.settings, planes, keys, windows, found)
-            refusals[task] = count.equals(0).to_int()
-            with k.when(count.equals(0)):
+            headers = spectra.of(DOUBLE) + (first + group) * p.outputs * s.inputs * pitch
+            is_refused = [count.equals(0)]
+            with k.loop(p.outputs * s.inputs, carry=is_refused) as pair:
+                is_refused[0] |= (headers + pair * pitch).load(1).is_nan().any()
+            refusals[task] = is_refused[0].to_int()
+            with k.when(is_refused[0]):
                 k.leave()
             survey = k.read(levels.Survey, found)
             with k.loop(count) as level:
@@ -132,14 +122,14 @@ class _Task(Routine):
                 with k.when(top > 0), k.loop(s.inputs) as channel:
                     k.call(self.transform, p.passes, planes + channel * s.points)
                 with k.loop(p.outputs) as output:
-                    number = (first + group) * p.outputs + output
-                    with k.when(top > 0):
-                        with k.loop(s.inputs) as channel:
-                            w = spectra.of(DOUBLE) + (number * s.inputs + channel) * s.points
-                            factors = planes + channel * s.points, w
+                    has_negatives = [survey.has_negatives]
+                    with k.when(top > 0, carry=has_negatives):
+                        with k.loop(s.inputs, carry=has_negatives) as channel:
+                            header = headers + (output * s.inputs + channel) * pitch
+                            factors = planes + channel * s.points, header + HEADER
                             self.multiply.call(k, (*factors, sums), s.points, accumulate=channel)
+                            has_negatives[0] |= header.at_byte(8)[0]
                         k.call(self.inverse, p.passes, sums)
-                    is_clamped = (survey.has_negatives | has_negative_weights[number]).equals(0)
                     target = results + (group * p.outputs + output) * s.points
-                    k.call(self.merge, sums, keys, target, windows, top, level, is_clamped.to_int())
+                    k.call(self.merge, sums, keys, target, windows, top, level, *has_negatives)
         self.scatter.call(k, y_layout, box, y, results, first * p.outputs, groups * p.outputs)

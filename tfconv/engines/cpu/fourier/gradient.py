@@ -8,16 +8,17 @@ import attrs
 
 from tfconv.engines.correlation import DOUBLE, dense_steps
 from tfconv.engines.cpu.algorithms import partials
-from tfconv.engines.cpu.boxes import Box
-from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine, Vec
-from tfconv.engines.cpu.fourier.blocks import PYTHON_CYCLES, Blocks
-from tfconv.engines.cpu.fourier.levels import EXTREME
+from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
+from tfconv.engines.cpu.fourier.blocks import Blocks
+from tfconv.engines.cpu.fourier.levels import Measure
 from tfconv.engines.cpu.fourier.transform import Multiply, Transform
 from tfconv.engines.cpu.job import Arena, Stage, Table
 from tfconv.engines.cpu.patch import Layout, Transfer
 from tfconv.engines.cpu.pool import array
 from tfconv.engines.cpu.routines.copy import Clear, Copy
 from tfconv.engines.cpu.work import Work
+
+_CHECK_CYCLES = 150_000  # in Python
 
 
 class _Parameters(NamedTuple, Generic[N]):
@@ -39,7 +40,7 @@ class GradientBlocks(Blocks):
     def filter_cycles(self, points: int, threads: int) -> float:
         groups = self.correlation.groups
         inverses = self.pairs(max(groups, threads))
-        return PYTHON_CYCLES * threads + inverses * self.transform_cycles(
+        return _CHECK_CYCLES * threads + inverses * self.transform_cycles(
             points, 8 * points * self.pairs(1)
         )
 
@@ -52,22 +53,17 @@ class GradientBlocks(Blocks):
         """With the count of parts. It takes x and dy, or else just their magnitudes.
 
         It adds to an array of zeros [part, group, input, output, cell]. The cells are the taps'
-        sums times half the points, and then the sum of the products of the blocks' norms.
+        sums, and then the sum of the products of the blocks' norms.
         """
         c, points, groups = self.correlation, self.points, self.box[-1]
         taps = [axis.taps for axis in c.axes]
-        axes = (
-            axis._replace(positions=axis.taps, y_step=step)
-            for axis, step in zip(c.axes, dense_steps(taps, 1), strict=True)
-        )
-        found = c._replace(axes=tuple(axes), y_channel_step=c.taps + 1)
         each_part = self.pairs(c.groups) * self.transform_cycles(points, 0)
         split = partials.Split.of(self, c, self.pairs(c.groups) * (c.taps + 1), DOUBLE, each_part)
         scratch = Arena()
         scratch.take(groups * (c.inputs + c.outputs) * points)
         parameters = _Parameters(
             c.inputs, c.outputs, points, self.passes, split.table, self.x_layout, self.y_layout,
-            self.spaced_layout(found, [axis.dilation for axis in c.axes]), c.taps, is_absolute,
+            self.taps_layout(dense_steps(taps, 1), c.taps + 1), c.taps, is_absolute,
             totals_at=scratch.take(self.pairs(groups) * points),
             norms_at=scratch.take(groups * (c.inputs + c.outputs)),
         )  # fmt: skip
@@ -78,30 +74,11 @@ class GradientBlocks(Blocks):
 
 
 @attrs.frozen(cache_hash=True)
-class _Measure(Routine):
-    """A plane's norm, or NaN if its largest cell is extreme. It can also drop the cells' signs."""
-
-    def emit(
-        self, k: Function, plane: Pointer, points: Int, is_absolute: Int, norm: Pointer
-    ) -> None:
-        found = [k.zeros(16, DOUBLE)] * 2
-        with k.loop(points, step=16, carry=found) as cell:
-            cells = abs((place := plane.of(DOUBLE) + cell).load(16))
-            found[:] = found[0].max(cells), cells.fma(cells, found[1])
-            with k.when(is_absolute > 0):
-                place.store(cells)
-        largest = found[0].fold(Vec.max)
-        is_tiny = ~largest.equals(0) & (largest < 1 / EXTREME)
-        is_extreme = is_tiny | ~(largest < EXTREME)
-        norm.of(DOUBLE).store(found[1].fold(Vec.__add__).sqrt().nan_where(is_extreme))
-
-
-@attrs.frozen(cache_hash=True)
 class _Task(Routine):
     gather: Transfer
     scatter: Transfer
     clear: Clear = attrs.Factory(lambda: Clear(DOUBLE))
-    measure: _Measure = attrs.Factory(_Measure)
+    measure: Measure = attrs.Factory(Measure)
     transform: Transform = attrs.Factory(lambda: Transform(is_inverse=False))
     multiply: Multiply = attrs.Factory(Multiply)
     inverse: Transform = attrs.Factory(lambda: Transform(is_inverse=True))
@@ -141,5 +118,5 @@ class _Task(Routine):
                 bound.store((norms + of_x).load(1).fma((norms + of_dy).load(1), bound.load(1)))
         with k.loop(groups * pairs) as pair:
             k.call(self.inverse, p.passes, totals + pair * p.points)
-        taps = Box([k.int(0)] * rank, [walk.extent for walk in taps_layout.walks])
+        taps = taps_layout.whole(k)
         self.scatter.call(k, taps_layout, taps, found, totals, k.int(0), groups * pairs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import math
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,14 +11,14 @@ import attrs
 import numpy as np
 
 from tfconv.engines.correlation import DOUBLE, Phase
+from tfconv.engines.cpu.fourier import spectra
 from tfconv.engines.cpu.fourier.blocks import Blocks
 from tfconv.engines.cpu.fourier.forward import ForwardBlocks
 from tfconv.engines.cpu.fourier.gradient import GradientBlocks
-from tfconv.engines.cpu.fourier.levels import EXTREME
 from tfconv.engines.cpu.job import Team
+from tfconv.engines.cpu.memory import allocator
 from tfconv.engines.cpu.packing import Filter
-from tfconv.engines.cpu.work import Writer
-from tfconv.graph.memory import aligned
+from tfconv.engines.cpu.work import Work, Writer
 
 Parts = Sequence[tuple[Phase, ForwardBlocks]]
 
@@ -38,18 +38,18 @@ def _view(weights: np.ndarray, phase: Phase) -> np.ndarray:
     )
 
 
-class _Transformed(NamedTuple):
-    spectra: np.ndarray  # [group, output, input, plane]
-    has_negatives: np.ndarray  # for each group and output
-
-
 class Prepared(NamedTuple):
     weights: np.ndarray  # for what is computed directly
-    filters: list[_Transformed | None]  # None for weights that cannot be transformed safely
+    spectra: np.ndarray
 
     @property
     def nbytes(self) -> int:
-        return sum(w.spectra.nbytes for w in self.filters if w)
+        return self.spectra.nbytes
+
+
+def _starts(parts: Parts) -> list[int]:
+    """Of each part's spectra, and then their end."""
+    return [0, *itertools.accumulate(spectra.size(blocks) for _, blocks in parts)]
 
 
 def _what_matters(parts: Parts) -> tuple[object, ...]:
@@ -59,48 +59,32 @@ def _what_matters(parts: Parts) -> tuple[object, ...]:
 @attrs.frozen
 class TransformFilter:
     parts: Parts = attrs.field(eq=_what_matters)
-    transforms: Sequence[Writer] = attrs.field(eq=False)
+    run: Callable[[np.ndarray], tuple[np.ndarray, ...]] = attrs.field(eq=False)
 
     @classmethod
     def of(cls, parts: Parts, team: Team) -> TransformFilter:
-        return cls(parts, [blocks.transform_work().writer(team) for _, blocks in parts])
+        *starts, size = _starts(parts)
+        stages = [spectra.stage(*part, start) for part, start in zip(parts, starts, strict=True)]
+        return cls(parts, Work("", stages, 1).kernel(team, allocator((size,), DOUBLE)).run)
 
     def __call__(self, weights: np.ndarray, /) -> Prepared:
-        pairs = zip(self.parts, self.transforms, strict=True)
-        return Prepared(weights, [_transformed(weights, *part, run) for part, run in pairs])
-
-
-def _transformed(
-    weights: np.ndarray, phase: Phase, blocks: Blocks, transform: Writer
-) -> _Transformed | None:
-    w = _view(weights, phase).swapaxes(1, 2).astype(DOUBLE, order="C")
-    by_output = w.reshape(math.prod(w.shape[:2]), -1)
-    lowest = by_output.min(1)
-    largest = np.maximum(by_output.max(1), -lowest)
-    if not np.all((largest == 0) | ((largest > 1 / EXTREME) & (largest < EXTREME))):
-        return None
-    spectra = aligned((*w.shape[:3], *blocks.lengths), DOUBLE)
-    spectra.fill(0)
-    axes = zip(blocks.reaches, phase.correlation.axes, strict=True)
-    taps = [slice(0, reach, axis.dilation) for reach, axis in axes]
-    np.divide(w, blocks.points // 2, out=spectra[:, :, :, *taps])
-    transform(spectra)
-    return _Transformed(spectra, (lowest < 0).astype(np.int64))
+        return Prepared(weights, *self.run(weights))
 
 
 def correlator(parts: Parts, team: Team, gain: float, direct: Callable[[Phase], Writer]) -> Writer:
     """`gain` is how many times longer the direct algorithm is expected to take."""
     works = [blocks.correlation_work(max(int(gain), 2)) for _, blocks in parts]
-    writers = [work.writer(team, results=2) for work in works]
+    jobs = [
+        (*part, start, work.writer(team, results=2), work.stages[0].tasks)
+        for part, start, work in zip(parts, _starts(parts), works, strict=False)
+    ]
 
     def write(x: np.ndarray, prepared: Prepared, y: np.ndarray) -> None:
-        weights, filters = prepared
-        for (phase, blocks), work, run, w in zip(parts, works, writers, filters, strict=True):
-            flat_y, refusals = y.reshape(-1)[phase.y_offset :], np.ones(work.stages[0].tasks, int)
-            if w:
-                run(x, *w, flat_y, refusals)
-            for refused in _refused(blocks, refusals) if refusals.any() else ():
-                direct(refused._replace(w_offset=phase.w_offset))(x, weights, flat_y)
+        for phase, blocks, start, run, tasks in jobs:
+            flat_y, refusals = y.reshape(-1)[phase.y_offset :], np.empty(tasks, np.int64)
+            run(x, prepared.spectra[start:], flat_y, refusals)
+            for refused in _refused(blocks, refusals) if np.count_nonzero(refusals) else ():
+                direct(refused._replace(w_offset=phase.w_offset))(x, prepared.weights, flat_y)
 
     return write
 
@@ -133,7 +117,7 @@ def differentiator(
         run, parts = job(is_absolute)
         run(x, dy, found := np.zeros((parts, c.groups, c.inputs, c.outputs, c.taps + 1)))
         total = found.sum(0)
-        return total[..., :-1] / (blocks.points // 2), total[..., -1:]
+        return total[..., :-1], total[..., -1:]
 
     def write(x: np.ndarray, dy: np.ndarray, dw: np.ndarray) -> None:
         with np.errstate(all="ignore"):

@@ -25,7 +25,7 @@ from tfconv.engines.cpu.codegen.function import Carry, dot
 KEY = np.dtype(np.int16)
 LANES = 16
 MOST_LEVELS = 32
-EXTREME = 1e100  # a product of two values within this factor of 1 is far from the ends of float64
+_EXTREME = 1e100  # a product of two values within this factor of 1 is far from the ends of float64
 _DROPPED_BITS = 49
 
 
@@ -86,8 +86,31 @@ def _highest(k: Function, keys: Vec) -> Int:
     return cell[0]
 
 
-def is_moderate(key: Int) -> Bool:
-    return key.equals(0) | ((key > _key(1 / EXTREME)) & (key < _key(EXTREME)))
+def _is_moderate(key: Int) -> Bool:
+    return key.equals(0) | ((key > _key(1 / _EXTREME)) & (key < _key(_EXTREME)))
+
+
+@attrs.frozen(cache_hash=True)
+class Measure(Routine):
+    """Stores a plane's norm, or NaN if it is extreme. Returns whether it has a negative cell.
+
+    It can also drop the cells' signs.
+    """
+
+    def emit(
+        self, k: Function, plane: Pointer, points: Int, drops_signs: Int, norm: Pointer
+    ) -> Int:
+        found = [k.zeros(8, DOUBLE)] * 3
+        with k.loop(points, step=8, carry=found) as cell:
+            cells = (place := plane.of(DOUBLE) + cell).load(8)
+            found[:] = found[0].min(cells), found[1].max(cells), cells.fma(cells, found[2])
+            with k.when(drops_signs > 0):
+                place.store(abs(cells))
+        lowest, highest, squares = found
+        is_extreme = ~_is_moderate(_highest(k, _keys(highest.max(-lowest)).astype(KEY)))
+        total = squares.fold(Vec.__add__).sqrt()
+        norm.of(DOUBLE).store(is_extreme.select(total.filled(math.nan), total))
+        return (lowest < 0).any().to_int()
 
 
 @attrs.frozen(cache_hash=True)
@@ -136,7 +159,7 @@ class FindLevels(Routine):
             survey[len(Survey._fields) + level] = key = _highest(k, top[0])
             with k.when(key.equals(0)):
                 k.leave(level.max(1))
-            with k.when(~is_moderate(key)):
+            with k.when(~_is_moderate(key)):
                 k.leave(0)
             ceiling[0] = key - s.span - 1
         return k.int(0)
@@ -165,11 +188,11 @@ class Merge(Routine):
 
     def emit(
         self, k: Function, sums: Pointer, keys: Pointer, results: Pointer, box: Pointer, top: Int,
-        level: Int, is_clamped: Int,
+        level: Int, has_negatives: Int,
     ) -> None:  # fmt: skip
         lanes, bits = 32 // self.dtype.itemsize, np.dtype(f"i{self.dtype.itemsize}")
         zeros, limit = k.zeros(lanes, self.dtype), top.splat(lanes, bits)
-        floor = (is_clamped > 0).select(zeros, zeros.filled(-math.inf))
+        floor = has_negatives.equals(0).select(zeros, zeros.filled(-math.inf))
         with _windows(k, box, self.rank, lanes, []) as (offset, _):
             each = (keys.of(KEY) + offset).load(lanes).astype(bits)
             target = results.of(self.dtype) + offset

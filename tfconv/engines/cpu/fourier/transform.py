@@ -19,6 +19,7 @@ from typing import Generic, NamedTuple
 import attrs
 import numpy as np
 
+from tfconv.engines.correlation import DOUBLE
 from tfconv.engines.cpu.codegen import Function, Index, Int, N, Pointer, Routine
 from tfconv.engines.cpu.fourier.butterflies import LEAF, LEAF_TWIDDLES, Cells, Leaves, Pass
 from tfconv.engines.cpu.job import Table
@@ -110,7 +111,7 @@ class Transform(Routine):
 
 @attrs.frozen(cache_hash=True)
 class Multiply(Routine):
-    """A plane's product with another's conjugate, which may overwrite the first."""
+    """A plane's product with another's conjugate, scaled for the inverse. It may be in place."""
 
     def call(self, k: Function, planes: Sequence[Pointer], cells: Int, accumulate: Index) -> None:
         """The planes are the two factors and the result."""
@@ -119,10 +120,11 @@ class Multiply(Routine):
     def emit(
         self, k: Function, a: Pointer, b: Pointer, total: Pointer, half: Int, accumulate: Int
     ) -> None:
-        lanes = k.machine.vector_bytes // 8
+        lanes = k.machine.lanes(DOUBLE)
+        scale = (count := half.splat(lanes, DOUBLE)).filled(1) / count
         for adds in (False, True):
             with k.when(accumulate > 0 if adds else accumulate.equals(0)):  # noqa: SIM117
                 with k.loop(half, step=lanes) as cell:
                     first, second, target = (Cells.of(p, half).at(cell) for p in (a, b, total))
                     product = first.load(lanes) * second.load(lanes).conjugate()
-                    target.store(product + target.load(lanes) if adds else product)
+                    target.store(product.scaled(scale, target.load(lanes) if adds else None))

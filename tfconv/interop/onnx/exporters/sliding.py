@@ -9,6 +9,7 @@ import tfconv as tc
 from tfconv.graph.op import Op
 from tfconv.graph.spec import Spec
 from tfconv.graph.tensor import Node, Tensor, apply
+from tfconv.interop.errors import UnsupportedError
 from tfconv.interop.onnx.exporters.emitting import OnnxOp, Rule, emit, of_rank
 from tfconv.interop.onnx.windows import Sides, fixed_sides, negated, pad_spatial, taps_last
 from tfconv.interop.sizes import entries, fixed_size, transposed_size, window_pads
@@ -150,6 +151,8 @@ def _filter_gradient(op: ConvolutionOp, node: Node) -> Tensor:
 
 
 def _convolution(op: ConvolutionOp, node: Node) -> Tensor:
+    if node.specs[0].dtype.kind == "i":
+        raise UnsupportedError("ONNX's Conv takes no integers; cast the operands to float64")
     if op.boundary != "constant":
         return without_boundary(op, node.inputs)
     if op.primitive is Primitive.FORWARD:

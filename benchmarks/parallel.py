@@ -1,13 +1,14 @@
 """Times `DataParallel` on single-thread workers, beside one thread in one process."""
 
 import functools
+import statistics
 
 import numpy as np
 from dask.distributed import Client, LocalCluster
 
 import tfconv as tc
 from benchmarks.report import Table, milliseconds, number
-from benchmarks.timing import time_in_turns
+from benchmarks.timing import time_warm
 from tfconv import nn, train
 from tfconv.distributed import DataParallel
 
@@ -18,6 +19,7 @@ MODELS = {
     "small CNN": (lambda: convolutions(32, 64, 128), (32, 32, 3), 256),
     "large CNN": (lambda: convolutions(64, 64, 128, 128, 256), (128, 128, 3), 64),
 }
+SECONDS = 10  # for each figure, in one stretch: a worker that idles may have its memory paged out
 
 
 def convolutions(*widths: int) -> list:
@@ -45,14 +47,14 @@ def main() -> None:
                 x: random.standard_normal((batch, *sample), "float32"),
                 t: np.arange(batch) % 10,
             }
-            steps = {"alone": graph.step, "shared": DataParallel(graph).step}
-            taken = time_in_turns(
-                {way: functools.partial(step, feeds) for way, step in steps.items()}
+            alone, shared = (
+                statistics.median(time_warm(functools.partial(each.step, feeds), SECONDS))
+                for each in (graph, DataParallel(graph))
             )
             sizes = sum(each.nbytes for each in graph.weights().values()), feeds[x].nbytes
             table.row(
                 name, str(batch), *(f"{size / 1e6:.1f}" for size in sizes),
-                *map(milliseconds, taken.values()), number(taken["alone"] / taken["shared"], "x"),
+                milliseconds(alone), milliseconds(shared), number(alone / shared, "x"),
             )  # fmt: skip
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from tfconv.graph.dtypes import is_inexact
 from tfconv.graph.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
+from tfconv.graph.nesting import flatten, unflatten
 from tfconv.graph.spec import compatible, is_known
 from tfconv.graph.tensor import Node, Tensor, ordered
-from tfconv.nesting import flatten, unflatten
 from tfconv.ops.array import of_one_dtype, shape
 from tfconv.ops.broadcasting import broadcast_to, ones_like, zeros_like
 from tfconv.ops.shaping import reshape

@@ -14,22 +14,22 @@ from numpy.typing import ArrayLike
 from tfconv.engines import create_engine
 from tfconv.engines.protocol import Engine
 from tfconv.engines.residence import copied
-from tfconv.executable import BindingCache, Executable
-from tfconv.explain import MemoryUse, describe, memory_use
 from tfconv.graph.arrays import as_integer
 from tfconv.graph.cache import BoundedCache
 from tfconv.graph.errors import ArgumentError, ArgumentTypeError, ClosedSessionError, ShapeError
+from tfconv.graph.nesting import flatten, map_leaves, unflatten
 from tfconv.graph.snapshot import Snapshot
 from tfconv.graph.tensor import Node, Tensor
-from tfconv.interpreter import Interpreter, Runtime
 from tfconv.lowering.lower import Fetch
-from tfconv.nesting import flatten, map_leaves, unflatten
 from tfconv.ops.array import as_tensor
 from tfconv.ops.sources import Constant
 from tfconv.ops.state import Variable, as_variable, variables_of
-from tfconv.profiling import Profile, profile
-from tfconv.variables import State
-from tfconv.weights import WeightCache
+from tfconv.runtime.executable import BindingCache, Executable
+from tfconv.runtime.explain import MemoryUse, describe, memory_use
+from tfconv.runtime.interpreter import Interpreter, Runtime
+from tfconv.runtime.profiling import Profile, profile
+from tfconv.runtime.variables import State
+from tfconv.runtime.weights import WeightCache
 
 _BINDINGS = 1024
 _EXECUTABLES = 128

@@ -13,7 +13,7 @@ from benchmarks.networks import worker
 from benchmarks.networks.table import WARM_UP, Network
 from benchmarks.process import memory_of
 from tfconv.graph.snapshot import Snapshot
-from tfconv.weights import Derivation
+from tfconv.runtime.weights import Derivation
 
 
 class Usage(NamedTuple):

@@ -137,7 +137,7 @@ def test_a_rebuilt_graph_is_bound_once_and_never_folded(recorded, engine):
 def test_a_repeated_run_is_not_lowered_again(session, x, monkeypatch):
     y = tc.conv1D(x, W)
     session.run(y, {x: X})
-    monkeypatch.delattr("tfconv.executable.lower")
+    monkeypatch.delattr("tfconv.runtime.executable.lower")
     np.testing.assert_array_equal(session.run(y, {x: X[:1]}), Y[:1])
 
 

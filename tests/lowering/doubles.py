@@ -5,8 +5,8 @@ import numpy as np
 
 import tfconv as tc
 from tfconv.engines.numpy import NumpyEngine
-from tfconv.explain import title
 from tfconv.lowering.bound import View
+from tfconv.runtime.explain import title
 
 
 class WritingEngine(NumpyEngine):

@@ -15,11 +15,11 @@ from tfconv.distributed.replica import Parts, Replica
 from tfconv.distributed.samples import Samples, value_nodes
 from tfconv.graph.dtypes import is_floating
 from tfconv.graph.editing import rebuilt
+from tfconv.graph.nesting import flatten, map_leaves
 from tfconv.graph.op import Effect
 from tfconv.graph.spec import is_known
 from tfconv.graph.tensor import Tensor, apply
 from tfconv.lowering.lower import lower
-from tfconv.nesting import flatten, map_leaves
 from tfconv.ops.random import RandomUniform
 from tfconv.ops.reduction import Reduce
 from tfconv.ops.shaping import extents

@@ -17,10 +17,10 @@ from tfconv.distributed.tiling import Tiling
 from tfconv.engines import check_settings
 from tfconv.graph.arrays import as_array, check_convertible
 from tfconv.graph.editing import rebuilt
+from tfconv.graph.nesting import flatten, unflatten
 from tfconv.graph.op import Effect
 from tfconv.graph.spec import compatible, is_known
 from tfconv.graph.tensor import Tensor, apply, ordered
-from tfconv.nesting import flatten, unflatten
 from tfconv.ops.array import Passthrough
 from tfconv.ops.boundary import without_boundary
 from tfconv.ops.convolution import ConvolutionOp

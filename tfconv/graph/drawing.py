@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tfconv.graph.errors import ArgumentTypeError
+from tfconv.graph.nesting import flatten
 from tfconv.graph.tensor import Node, Tensor, ordered
-from tfconv.nesting import flatten
 
 # Laying out a larger graph takes too long for a notebook's display hook.
 _MOST_NODES = 1000

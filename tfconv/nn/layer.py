@@ -17,9 +17,9 @@ import tfconv as tc
 from tfconv.graph.arrays import as_choice, as_integer
 from tfconv.graph.errors import ArgumentError, ShapeError
 from tfconv.graph.names import node_name
+from tfconv.graph.nesting import flatten
 from tfconv.graph.spec import Spec
 from tfconv.graph.tensor import Tensor, apply
-from tfconv.nesting import flatten
 from tfconv.nn.initializers import Draw, Initializer, Shape
 from tfconv.ops.array import as_tensor
 from tfconv.ops.sources import TensorLike

@@ -10,10 +10,10 @@ import attrs
 import numpy as np
 
 from tfconv.graph.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
+from tfconv.graph.nesting import flatten
 from tfconv.graph.op import Effect, Op
 from tfconv.graph.spec import Spec, compatible, is_known
 from tfconv.graph.tensor import Node, Tensor, apply, ordered
-from tfconv.nesting import flatten
 from tfconv.ops.array import as_tensor, of_one_dtype
 from tfconv.ops.sources import TensorLike
 

@@ -16,8 +16,8 @@ from tfconv.engines.residence import copied, in_main_memory, is_on_device
 from tfconv.files import PathLike
 from tfconv.graph.arrays import as_amount, as_count, as_integer
 from tfconv.graph.names import UniqueNames
+from tfconv.graph.nesting import Tensors, flatten, map_leaves, named_tensors
 from tfconv.graph.tensor import Node, Tensor
-from tfconv.nesting import Tensors, flatten, map_leaves, named_tensors
 from tfconv.nn.layer import Layer
 from tfconv.ops.array import as_floating
 from tfconv.session import engine_of, session_or_default, snapshots_of

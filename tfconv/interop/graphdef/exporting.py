@@ -11,6 +11,7 @@ from tensorboard.compat.proto import graph_pb2
 
 from tfconv.graph.errors import ArgumentTypeError
 from tfconv.graph.names import UniqueNames
+from tfconv.graph.nesting import flatten
 from tfconv.graph.spec import is_known
 from tfconv.graph.tensor import Node, Tensor, ordered
 from tfconv.interop.errors import UnsupportedError
@@ -19,7 +20,6 @@ from tfconv.interop.graphdef.export_rules import closer_to_native
 from tfconv.interop.graphdef.messages import attribute_message
 from tfconv.interop.graphdef.native import Alias, Native, native_constant, native_identity
 from tfconv.interop.limits import LARGEST_MESSAGE
-from tfconv.nesting import flatten
 from tfconv.ops.sources import Placeholder
 from tfconv.session import Session
 

@@ -14,13 +14,13 @@ from onnx import helper, numpy_helper
 import tfconv as tc
 from tfconv.files import replacing
 from tfconv.graph.names import UniqueNames
+from tfconv.graph.nesting import Tensors, named_tensors
 from tfconv.graph.tensor import Tensor, ordered
 from tfconv.interop.freezing import frozen_values
 from tfconv.interop.onnx.arrays import element_type_of
 from tfconv.interop.onnx.exporters.emitting import IR_VERSION, OPSET
 from tfconv.interop.onnx.outline import mark_external
 from tfconv.interop.onnx.translation import Translation
-from tfconv.nesting import Tensors, named_tensors
 
 # A message holds under 2 GiB, and this leaves room for the nodes.
 MOST_EMBEDDED_BYTES = 2**31 - 2**26

@@ -10,12 +10,12 @@ from onnx import helper
 
 from tfconv.graph.errors import ArgumentError
 from tfconv.graph.names import UniqueNames
+from tfconv.graph.nesting import flatten
 from tfconv.graph.spec import is_known, known
 from tfconv.graph.tensor import Tensor
 from tfconv.interop.errors import UnsupportedError
 from tfconv.interop.onnx.exporters import RULES
 from tfconv.interop.onnx.exporters.emitting import OnnxOp
-from tfconv.nesting import flatten
 from tfconv.ops.gather import Gather
 from tfconv.ops.shaping import Reshape, Transpose
 from tfconv.ops.sources import Constant, Placeholder

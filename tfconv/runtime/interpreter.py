@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfconv.binding import Binding, Output, Step
 from tfconv.engines.protocol import Buffer, Engine, Preparation
 from tfconv.graph.snapshot import Snapshot
 from tfconv.lowering.bound import Update
 from tfconv.lowering.lower import Lowered
 from tfconv.ops.state import Variable
-from tfconv.variables import Calls, State
-from tfconv.weights import WeightCache, Weights
+from tfconv.runtime.binding import Binding, Output, Step
+from tfconv.runtime.variables import Calls, State
+from tfconv.runtime.weights import WeightCache, Weights
 
 # Takes feeds that are C-ordered, aligned, native and of the binding's shapes. Returns the only
 # result of a program that has one, and otherwise a list.

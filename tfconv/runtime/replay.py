@@ -17,7 +17,7 @@ from tfconv.engines.cuda import CudaEngine, recording
 from tfconv.engines.cuda.device import Buffer, DeviceSnapshot, offsets_in_block
 from tfconv.graph.errors import OutOfMemoryError
 from tfconv.graph.snapshot import Snapshot
-from tfconv.interpreter import Interpreter, Loaded, Runner
+from tfconv.runtime.interpreter import Interpreter, Loaded, Runner
 
 T = TypeVar("T")
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from tfconv.binding import Binding, bind
 from tfconv.graph.arrays import as_array, conform
 from tfconv.graph.cache import BoundedCache
 from tfconv.graph.errors import ArgumentTypeError, ShapeError
 from tfconv.graph.spec import Spec, compatible
 from tfconv.graph.tensor import Tensor
-from tfconv.interpreter import Interpreter, Runner, Runtime
 from tfconv.lowering.lower import Fetch, lower
 from tfconv.lowering.program import Program
+from tfconv.runtime.binding import Binding, bind
+from tfconv.runtime.interpreter import Interpreter, Runner, Runtime
 
 _RUNNERS = 256
 _STEP = Spec(np.dtype(np.int64), ())
@@ -105,7 +105,7 @@ class Executable:
     def interpreter(self, arrays: Sequence[np.ndarray]) -> Interpreter:
         if self._is_host:
             return Interpreter(self._binding(arrays), self.lowered, self._runtime)
-        from tfconv.replay import Replayer  # here, to keep it out of `import tfconv`
+        from tfconv.runtime.replay import Replayer  # here, to keep it out of `import tfconv`
 
         return Replayer(self._binding(arrays), self.lowered, self._runtime)
 

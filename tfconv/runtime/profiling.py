@@ -10,9 +10,9 @@ import attrs
 import numpy as np
 
 from tfconv.engines.protocol import Kernel
-from tfconv.explain import flops, table, title
-from tfconv.interpreter import Call, Interpreter
 from tfconv.lowering.bound import Update
+from tfconv.runtime.explain import flops, table, title
+from tfconv.runtime.interpreter import Call, Interpreter
 
 _HEADINGS = ("step", "op", "result", "algorithm", "ms", "share", "GFLOP/s")
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tfconv.binding import Binding, Step
 from tfconv.graph.memory import format_bytes
-from tfconv.interpreter import Interpreter
 from tfconv.lowering.bound import Chain, Convolve, FusedSum, Update, View
 from tfconv.ops.expression import Expression
 from tfconv.ops.fused import Fused
+from tfconv.runtime.binding import Binding, Step
+from tfconv.runtime.interpreter import Interpreter
 
 _HEADINGS = ("step", "op", "operands", "result", "algorithm", "FLOPs", "bytes")
 _FUNCTIONS_SHOWN = 8

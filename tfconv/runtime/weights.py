@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
-from tfconv.binding import Binding, Prepare, Step
 from tfconv.engines.protocol import Buffer, Engine
 from tfconv.graph.snapshot import Snapshot
+from tfconv.runtime.binding import Binding, Prepare, Step
 
 
 class Derivation:

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -56,3 +57,10 @@ def call_in_fresh_process(function, *arguments, **options):
         exchange.write_bytes(pickle.dumps((function, arguments)))
         run_python("-c", _CALL_PICKLED, exchange, **options)
         return pickle.loads(exchange.read_bytes())
+
+
+def run_example_in(page, number=0):
+    """Runs one of a page's blocks of Python here, and gives its names."""
+    text = (REPOSITORY / "docs" / page).read_text("utf-8")
+    exec(re.findall(r"```python\n(.*?)```", text, re.DOTALL)[number], names := {})
+    return names

@@ -1,6 +1,7 @@
-"""Installed away from the checkout, tfconv works with no compiler."""
+"""Installed away from the checkout, tfconv works with no compiler, and on its oldest dependencies."""
 
 import sys
+import tomllib
 
 import pytest
 
@@ -44,3 +45,27 @@ def test_an_installed_copy_convolves_without_a_compiler(source, tmp_path):
     bare = {"PATH": str(python.parent), "TFCONV_CACHE_DIR": str(tmp_path / "kernels")}
     output = run_command(python, "-I", "-c", CONVOLVE, environment=bare, cwd=tmp_path)
     assert output.strip() == "(1, 6, 6, 2) [36.]"
+
+
+BESIDE_NUMBA = """
+import numba
+from tests import fuzz
+
+for seed in range(20):
+    assert numba.njit(lambda n: n + seed)(1) == seed + 1
+    fuzz.check(seed)
+print(numba.np.numpy_support.numpy_version)
+"""
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="NumPy 2.0 has no wheels for it")
+def test_the_oldest_dependencies_work_and_share_llvm_with_numba(tmp_path):
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text("utf-8"))["project"]
+    needed = [*project["dependencies"], *project["optional-dependencies"]["bfloat16"]]
+    oldest = [requirement.replace(">=", "==") for requirement in needed]
+    python = tmp_path / "bin" / "python"
+    run_command(sys.executable, "-m", "venv", tmp_path)
+    run_command(
+        python, "-m", "pip", "install", *oldest, "numba", "hypothesis", "pytest", timeout=600
+    )
+    assert run_command(python, "-c", BESIDE_NUMBA, timeout=600).strip() == "(2, 0)"

@@ -10,6 +10,7 @@ from tests import oracle
 from tests.harness import Checker, compute
 from tests.lowering.test_random_graphs import DEPTHS, SEEDS, check
 from tests.oracle import FILTER_GRADIENT, FORWARD, INPUT_GRADIENT, Layer
+from tests.processes import run_example_in
 from tests.strategies import layers
 from tests.test_accuracy import HAZARDS, with_hazards
 from tests.training.support import Classifier, assert_same, batch, normal
@@ -259,6 +260,10 @@ def test_only_the_latest_programs_keep_their_memory(monkeypatch, session, device
     captures = calls_of(monkeypatch, device, "capture")
     assert (compiled(np.ones(13)).sum(), len(captures)) == (13, 0)
     assert (compiled(np.ones(2)).sum(), len(captures)) == (2, 1)
+
+
+def test_the_example_in_the_docs_runs():
+    assert run_example_in("gpu.md")["run"].session
 
 
 def test_a_dtype_that_it_lacks_is_refused_by_name(session):

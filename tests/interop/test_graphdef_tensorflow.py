@@ -2,12 +2,13 @@
 
 import importlib.util
 
+import numpy as np
 import pytest
 
 import tfconv as tc
 from tests.interop import graphdef_cases as cases
 from tests.interop import tensorflow_side
-from tests.processes import call_in_fresh_process
+from tests.processes import call_in_fresh_process, run_example_in
 from tfconv.interop import graphdef
 
 pytestmark = [
@@ -57,3 +58,23 @@ def test_a_frozen_model_loads_and_matches(frozen, session, name):
     assert set(model.outputs) == set(expected)
     results = session.run(model.outputs, {model.inputs["x"]: x})
     cases.assert_all_close([results[key] for key in expected], expected.values(), 2e-5)
+
+
+def frozen_by_the_docs():
+    return run_example_in("graphdef.md")["data"]
+
+
+def test_the_docs_freeze_a_model_that_loads():
+    (y,) = graphdef.load(call_in_fresh_process(frozen_by_the_docs, timeout=600)).outputs.values()
+    assert y.shape == (None, 222, 222, 8)
+
+
+def test_tensorflow_wraps_int32_alike():
+    x, w = (
+        np.arange(2**30, 2**30 + 36, dtype="int32").reshape(s) for s in [(1, 3, 6, 2), (3, 3, 2, 2)]
+    )
+    y = tc.conv2D(x, w, padding="SAME")
+    fetches = [y, tc.conv2DBackpropInput(x.shape, w, y, padding="SAME")]
+    job = graphdef.as_graph_def(fetches).SerializeToString(), [each.name for each in fetches], {}
+    outcomes = call_in_fresh_process(tensorflow_side.run_graphs, {"": job}, timeout=600)
+    np.testing.assert_array_equal(outcomes[""], tc.evaluate(fetches))

@@ -9,7 +9,7 @@ from onnx.helper import make_node
 
 import tfconv as tc
 from tests.interop.onnx_models import assert_all_close, model_of, normal, run_tfconv
-from tests.processes import REPOSITORY, run_python
+from tests.processes import run_example_in, run_python
 from tfconv.interop.onnx import Backend, InvalidModelError, UnsupportedError, load, outline, save
 
 IMAGES = normal(2, 3, 6, 5)
@@ -234,7 +234,7 @@ def test_without_onnx_the_import_names_the_install_command():
     assert "pip install 'tfconv[onnx]'" in run_python("-c", code, status=1)
 
 
-def test_the_example_in_the_docs_runs(tmp_path):
-    text = (REPOSITORY / "docs" / "onnx.md").read_text("utf-8")
-    run_python("-c", text.partition("```python\n")[2].partition("```")[0], cwd=tmp_path)
+def test_the_example_in_the_docs_runs(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    run_example_in("onnx.md")
     assert list(load(tmp_path / "model.onnx").outputs) == ["features"]

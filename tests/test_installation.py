@@ -1,4 +1,4 @@
-"""Installed away from the checkout, tfconv works with no compiler, and on its oldest dependencies."""
+"""Installed elsewhere, tfconv works with no compiler, and on its oldest dependencies."""
 
 import sys
 import tomllib

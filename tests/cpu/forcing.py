@@ -66,7 +66,7 @@ class ForcedPlanner(Planner):
         return folding.Folding(transposed, self.team.machine).blocked(self.team.threads)
 
     def forward_fft(self, phases, *, constant_filter):
-        if self.algorithm != "FFT" or any(phase.taps == 1 for phase in phases):
+        if self.algorithm != "FFT" or min((phase.taps for phase in phases), default=1) == 1:
             return None
         blocks = (ForwardBlocks(p, self.team.machine, constant_filter=True) for p in phases)
         return Fft([_in_small_blocks(each.blocked(2)) for each in blocks], gain=4)

@@ -20,7 +20,8 @@ from tests.cpu.forcing import (
 )
 from tests.harness import Checker
 from tests.oracle import PRIMITIVES, Layer
-from tfconv.engines.cpu import memory
+from tfconv.engines.cpu import convolutions, memory
+from tfconv.engines.cpu.fourier import kernels
 
 each_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
 
@@ -246,3 +247,28 @@ def test_the_planner_leaves_the_plain_sum_only_when_allowed(name):
     fast = "FFT" if name == "long-signal" else "Winograd"
     assert fast in tc.Session().explain(tensor)
     assert fast not in tc.Session(algorithm="direct").explain(tensor)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer((6000,), (5900,), padding="CAUSAL", dtype="float64"),
+        Layer((64, 60), (127, 117), dtype="float64"),
+    ],
+)
+def test_only_the_taps_that_meet_little_data_leave_the_fft(layer, monkeypatch):
+    monkeypatch.setattr(kernels, "_FEW_PRODUCTS", 1000)
+    parts, original = [], convolutions.filter_gradient
+    monkeypatch.setattr(
+        convolutions, "filter_gradient", lambda *given: parts.append(given[0]) or original(*given)
+    )
+    Checker(tc.Session()).check(layer, primitives=["filter_gradient"])
+    products = sum(np.prod(c.positions) * c.taps for c, _, _ in parts)
+    assert 0 < products < 0.1 * np.prod(layer.positions) * np.prod(layer.taps)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS[:3])
+def test_a_long_filter_gradient_goes_by_boxes_of_taps(algorithm, monkeypatch):
+    monkeypatch.setattr(convolutions, "_MOST_TASK_CYCLES", 0)
+    layer = suitable(algorithm, taps=(2, 3), strides=(2, 1), dilations=(1, 9), padding="FULL")
+    Checker(forced_session(algorithm), "direct").check(layer, primitives=["filter_gradient"])

@@ -149,8 +149,14 @@ class Emulator:
     def wait(self):
         pass
 
+    def holds(self, value):
+        return isinstance(value, DeviceArray)
+
     def adopt(self, value, dtype, what):
-        return value.buffer if isinstance(value, DeviceArray) else None
+        if dtype is None or dtype == value.dtype:
+            return value.buffer
+        converted = self.read(value.buffer).astype(dtype, casting="safe")
+        return Buffer(converted, converted.ctypes.data, dtype, converted.shape)
 
     def publish(self, buffer):
         return DeviceArray(buffer)

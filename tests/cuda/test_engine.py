@@ -225,7 +225,7 @@ def test_fit_step_async_and_write_take_arrays_on_the_device(
 
 
 def test_a_written_variable_is_a_copy_of_the_devices_array(session, device, to_device):
-    v, given = tc.variable(np.zeros(3, "float32")), to_device(normal(3))
+    v, given = tc.variable(np.zeros(3)), to_device(normal(3))
     session.write({v: given})
     device.write(device.adopt(given, None, ""), np.ones(3, "float32"))
     with pytest.raises(tc.ShapeError, match=r"has shape \[4\]"):

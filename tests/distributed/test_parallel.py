@@ -1,5 +1,6 @@
 """Data-parallel training on worker processes, beside the same graph in one process."""
 
+import doctest
 import os
 import signal
 import threading
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import tfconv as tc
+from tests.processes import REPOSITORY
 from tests.training.support import Classifier, assert_same, batch, normal
 from tfconv import nn, train
 from tfconv.distributed import DataParallel
@@ -25,6 +27,10 @@ LOSSES = {
     "each sample's": lambda y, t, w: losses.mean_squared_error(y, t, reduction="none") * 0.1,
     "largest": lambda y, t, w: losses.mean_squared_error(y, t, reduction="max"),
     "regularised sum": lambda y, t, w: tc.reduce_sum(squared(y, t)) + tc.reduce_sum(w * w),
+    "recurrent": lambda y, t, w: tc.reduce_mean(nn.LSTM(2, 2, dropout=0.3)(y[..., None], True)),
+    "tied": lambda y, t, w: tc.reduce_max(y - tc.stop_gradient(y) + tc.sign(t)),
+    "dropped late": lambda y, t, w: tc.dropout(tc.transpose(squared(y, t)), 0.5, seed=1) * 0.1,
+    "flattened": lambda y, t, w: tc.reshape(squared(y, t), [-1]) * 0.1,
     "ratio": lambda y, t, w: 1 - tc.reduce_sum(y * t) / tc.reduce_sum(y * y + t * t),
     "by class": lambda y, t, w: tc.reduce_max(tc.sqrt(tc.reduce_mean(squared(y, t), 0))),
 }
@@ -54,9 +60,9 @@ def test_any_loss_trains_as_in_one_process(client, loss):
     alone, shared = build(), DataParallel(build(), client, shards=5, engine="numpy")
     for seed, rows in enumerate([11, 3]):  # uneven shards, and fewer samples than shards
         assert_same(shared.step(data(rows, seed)), alone.step(data(rows, seed)), 1e-12)
-    assert_same(shared.weights(), alone.weights(), 1e-12)
-    assert_same(shared.optimizer_state(), alone.optimizer_state(), 1e-12)
-    assert shared.session.step == alone.session.step == 2
+    assert_same(shared.graph.weights(), alone.weights(), 1e-12)
+    assert_same(shared.graph.optimizer_state(), alone.optimizer_state(), 1e-12)
+    assert shared.graph.session.step == alone.session.step == 2
 
 
 def test_fit_on_compiled_kernels_trains_the_graph_that_it_was_given(client):
@@ -78,10 +84,11 @@ def test_output_gradients_frozen_layers_and_whole_feeds(client):
         train.TrainingGraph([x, scale], {"y": y}, optimizer=train.Adam(0.1), frozen=first)
         for _ in range(2)
     )
-    for graph in (alone, DataParallel(given, client, engine="numpy")):
+    for graph, stepper in ((alone, alone), (given, DataParallel(given, client, engine="numpy"))):
         for seed in range(2):
-            graph.step_async({"x": normal(5, 3), "scale": [1, 2]}, {"y": normal(5, 2, seed=seed)})
+            stepper.step_async({"x": normal(5, 3), "scale": [1, 2]}, {"y": normal(5, 2, seed=seed)})
             graph.set_weights({"first/bias": normal(4)})
+            graph.optimizer = train.SGD(0.3)
     assert_same(given.weights(), alone.weights(), 1e-10)
 
 
@@ -97,16 +104,25 @@ def test_batch_statistics_are_each_shards_own(client):
 @pytest.mark.parametrize(
     ("loss", "message"),
     [
-        (lambda y, t, w: tc.reduce_sum(y / tc.reduce_sum(t)), "divide .* applies a sum"),
+        (lambda y, t, w: tc.reduce_sum(y / tc.reduce_sum(t)), "divide .* applies a reduction"),
         (lambda y, t, w: y / tc.cast(tc.shape(y)[0], y.dtype), "divide .* or a count"),
-        (lambda y, t, w: tc.matmul(y, t, transpose_b=True), "matmul .* relates samples"),
-        (lambda y, t, w: squared(y[::-1], t), "slice .* relates samples"),
+        (lambda y, t, w: y * t / tc.reduce_mean(t), "divide .* applies a reduction"),
+        (
+            lambda y, t, w: y * tc.cast(tc.cast(t > 0, "int64") * tc.shape(t)[0] > 5, y.dtype),
+            "or a count",
+        ),
+        (lambda y, t, w: tc.matmul(y, t, transpose_b=True), "matmul .* relates the samples"),
+        (lambda y, t, w: squared(y[::-1], t), "slice .* relates the samples"),
+        (lambda y, t, w: tc.concat([y, t], 0), "concat .* relates the samples"),
+        (lambda y, t, w: tc.conv1D(y[None], np.ones((3, 2, 1)), padding=1), "conv1D .* another"),
+        (lambda y, t, w: nn.LSTM(2, batch_first=False)(y[:, None]), "shards: lstm"),
         (lambda y, t, w: tc.matmul(y, t, transpose_a=True), "matmul .* combines samples"),
-        (lambda y, t, w: tc.reshape(y, [-1]), "reshape .* merged"),
+        (lambda y, t, w: tc.reshape(y, [2, -1]), "reshape .* relates the samples"),
+        (lambda y, t, w: tc.reshape(y, [4, 2]), "the graph fixes its size"),
     ],
 )
 def test_a_graph_that_mixes_samples_is_refused_by_name(client, loss, message):
-    with pytest.raises(tc.ArgumentError, match=message):
+    with pytest.raises(tc.Error, match=message):
         DataParallel(regression(loss)(), client).step(data(4))
 
 
@@ -149,4 +165,11 @@ def test_killing_a_worker_loses_nothing(client):
     shared.fit(batches(kill.start), progress=False)
     client.wait_for_workers(2)
     assert victim not in client.run(os.getpid).values()
-    assert_same(shared.weights(), alone.weights(), 1e-12)
+    assert_same(shared.graph.weights(), alone.weights(), 1e-12)
+
+
+def test_the_page_runs(client):
+    page = str(REPOSITORY / "docs" / "scale.md")
+    outcome = doctest.testfile(page, module_relative=False, globs={"client": client})
+    assert outcome.attempted
+    assert not outcome.failed

@@ -105,3 +105,9 @@ def test_an_operator_takes_the_builders_layout_and_keywords():
 def test_misuse_is_named(call, message):
     with pytest.raises(tc.Error, match=message):
         call()
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_hazard_in_the_shorter_first_array_stays_in_its_windows(value):
+    x, w = [1, value, 1], np.ones(8)
+    np.testing.assert_array_equal(ours.convolve(x, w), np.convolve(x, w))

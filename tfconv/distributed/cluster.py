@@ -6,18 +6,21 @@ import concurrent.futures
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from dask import distributed
 
-from tfconv.distributed.replica import Arrays, Parts, Replica, Shard, joined
+from tfconv.distributed.replica import Arrays, Outcome, Replica, Shard
+from tfconv.graph.cache import BoundedCache
+from tfconv.graph.errors import DeviceError
 from tfconv.graph.snapshot import Snapshot
 
 T = TypeVar("T")
 
 _ATTEMPTS = 5
 _FAN_IN = 4
+_KEPT = 12
 # What Dask raises when a worker has gone, with data that only it had or in mid-transfer.
 _LOSSES = (concurrent.futures.CancelledError, distributed.KilledWorker, OSError)
 _SECONDS_FOR_A_NAMED_WORKER, _SECONDS_FOR_ANY_WORKER = 2, 60
@@ -27,11 +30,16 @@ class Cluster:
     def __init__(self, client: Any, engine: str, algorithm: str) -> None:
         self._client, self._settings = client, (engine, algorithm)
         # What stays on the workers from step to step, with the version that it is of.
-        self._kept: dict[str, tuple[Hashable, Any]] = {}
+        self._kept: BoundedCache[object, tuple[object, Any]] = BoundedCache(_KEPT)
 
     def workers(self) -> list[str]:
         if not (threads := self._client.nthreads()):
-            self._client.wait_for_workers(1, timeout=_SECONDS_FOR_ANY_WORKER)
+            try:
+                self._client.wait_for_workers(1, timeout=_SECONDS_FOR_ANY_WORKER)
+            except TimeoutError:
+                raise DeviceError(
+                    f"DataParallel: the cluster has had no worker for {_SECONDS_FOR_ANY_WORKER} s"
+                ) from None
         return sorted(threads or self._client.nthreads())
 
     def surviving(self, attempt: Callable[[], T]) -> T:
@@ -45,10 +53,10 @@ class Cluster:
     def loaded(
         self, replica: Replica, frozen: Sequence[Snapshot], trained: Sequence[Snapshot],
         data: Sequence[Arrays],
-    ) -> Callable[[Sequence[Shard]], Parts[Any]]:  # fmt: skip
-        """Sends all these. The function runs the shards, and gives their parts `joined`."""
+    ) -> Callable[[Sequence[Shard]], Outcome]:  # fmt: skip
+        """Sends all these. The function runs the shards."""
         homes = list(itertools.islice(itertools.cycle(self.workers()), len(data)))
-        graph = self._keep("graph", replica, lambda: replica)
+        graph = self._keep(replica, None, lambda: replica)
         variables = [
             self._keep(name, [each.version for each in values], functools.partial(_parcel, values))
             for name, values in (("frozen", frozen), ("trained", trained))
@@ -59,7 +67,7 @@ class Cluster:
         ]
         submit = functools.partial(self._client.submit, pure=False)
 
-        def run(shards: Sequence[Shard]) -> Parts[Any]:
+        def run(shards: Sequence[Shard]) -> Outcome:
             parts = [
                 submit(
                     Replica.run, graph, *self._settings, shard, *variables, parcel,
@@ -69,16 +77,19 @@ class Cluster:
             ]  # fmt: skip
             while len(parts) > 1:
                 starts = range(0, len(parts), _FAN_IN)
-                parts = [submit(joined, *parts[start : start + _FAN_IN]) for start in starts]
-            return Parts(*parts[0].result())
+                parts = [
+                    submit(Outcome.joined, *parts[start : start + _FAN_IN]) for start in starts
+                ]
+            outcome: Outcome = parts[0].result()
+            return outcome
 
         return run
 
-    def _keep(self, name: str, version: Any, make: Callable[[], object]) -> Any:
+    def _keep(self, name: object, version: Any, make: Callable[[], object]) -> Any:
         """It goes to one worker, and the others fetch it from their peers."""
         known, future = self._kept.get(name, (None, None))
         if future is None or known != version or future.status != "finished":
-            self._kept[name] = version, (future := self._send(make()))
+            self._kept.put(name, (version, future := self._send(make())))
         return future
 
     def _send(self, value: object, **options: Any) -> Any:

@@ -1,8 +1,7 @@
-"""`DataParallel`: a training graph whose steps run on a cluster."""
+"""`DataParallel`: running a training graph's steps on a cluster."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ from dask import distributed
 import tfconv as tc
 from tfconv.distributed.cluster import Cluster
 from tfconv.distributed.division import Division
-from tfconv.distributed.replica import Arrays, Parts, Shard
+from tfconv.distributed.replica import Outcome, Shard
 from tfconv.engines import check_settings
 from tfconv.engines.residence import in_main_memory
 from tfconv.graph.arrays import as_array, as_count, conform
@@ -20,15 +19,16 @@ from tfconv.graph.cache import BoundedCache
 from tfconv.graph.spec import compatible, known
 from tfconv.graph.tensor import Tensor
 from tfconv.session import engine_of, snapshots_of
-from tfconv.train.graph import Results, TrainingGraph
+from tfconv.train.graph import TrainingGraph
+from tfconv.train.stepping import Results, Stepping, Training
 
 _DIVISIONS = 8
 
 
-class DataParallel(TrainingGraph):
-    """`graph`, with `step`, `step_async` and `fit` cutting each batch among a cluster's workers.
+class DataParallel(Stepping):
+    """A `step`, `step_async` and `fit` for `graph` that cut each batch among a cluster's workers.
 
-    The variables and the optimizer stay in the graph's session, where all other methods run.
+    The variables and the optimizer stay with the graph, which does all else.
 
     Args:
         client: a `dask.distributed.Client`, by default the current one.
@@ -47,69 +47,69 @@ class DataParallel(TrainingGraph):
         count = len(self._cluster.workers()) if shards is None else shards
         self.shards = as_count(count, "DataParallel: shards")
         self._divisions: BoundedCache[object, Division] = BoundedCache(_DIVISIONS)
-        self._session, self._inputs = graph.session, graph._inputs
-        self._start(graph._wiring, graph.optimizer)
+        self.graph = graph
+
+    def _training(self) -> Training:
+        return self.graph._training()
 
     def _step(
-        self, results: Mapping[str, Tensor], fed: Mapping[Tensor, Any],
-        seeded: frozenset[str] = frozenset(),
-    ) -> Results:  # fmt: skip
-        session, arrays = self.session, {t: self._conformed(t, value) for t, value in fed.items()}
-        batched = _batched(arrays)
-        key = (self._wiring, self._attached(), seeded, frozenset(fed))
-        row_shapes = {tensor: arrays[tensor].shape[1:] for tensor in batched}
+        self, results: Mapping[str, Tensor], fed: Mapping[Tensor, Any], seeded: frozenset[str]
+    ) -> Results:
+        session, (wiring, optimizer, *_) = self.graph.session, self._training()
+        arrays = {tensor: _conformed(session, tensor, value) for tensor, value in fed.items()}
+        key = (optimizer, tuple(results), seeded, frozenset(fed))
+        rows = {tensor: arrays[tensor].shape[1:] for tensor in _batched(arrays)}
         division = self._divisions.get(key) or self._divisions.put(
-            key, Division(self._wiring, self._attached(), seeded, list(fed), row_shapes)
+            key, Division(wiring, optimizer, results, seeded, list(fed), rows)
         )
-        self._saved = self._gradients = None
         step = session.step
         try:
-            parts = self._cluster.surviving(lambda: self._on_workers(division, arrays, step))
-            feeds = dict(zip(division.stacks, map(np.stack, parts.totals), strict=True))
-            feeds |= zip(division.sums, parts.summands, strict=True)
+            outcome = self._cluster.surviving(lambda: self._on_workers(division, arrays, step))
+            feeds = dict(zip(division.stacks, _stacked(outcome), strict=True))
+            feeds |= zip([*division.gradients, *division.statistics], outcome.sums, strict=True)
             session.step = step
             found, _ = session.run((division.results, division.update), arrays | feeds)
             step += division.is_random
         finally:
             session.step = step  # it counts steps, however many runs each takes here
-        for (name, axis), rows in zip(division.axes.items(), parts.rows, strict=True):
-            found[name] = np.concatenate(rows, axis)
+        for (name, axis), *parts in zip(division.axes.items(), *outcome.rows, strict=True):
+            found[name] = np.concatenate(parts, axis)
         return {name: found[name] for name in results}
 
     def _on_workers(
         self, division: Division, arrays: dict[Tensor, np.ndarray], step: int
-    ) -> Parts[Any]:
-        session, batched = self._session, _batched(arrays)
-        samples = len(arrays[batched[0]])
-        count = max(min(self.shards, samples), 1)
-        cuts = list(itertools.pairwise(samples * n // count for n in range(count + 1)))
+    ) -> Outcome:
+        session, batched = self.graph.session, _batched(arrays)
+        batch = len(arrays[batched[0]])
+        count = max(min(self.shards, batch), 1)
+        cuts = [range(batch * n // count, batch * (n + 1) // count) for n in range(count)]
         data = [
-            [arrays[t][start:stop] if t in batched else arrays[t] for t in division.fed]
-            for start, stop in cuts
+            [arrays[t][cut.start : cut.stop] if t in batched else arrays[t] for t in division.fed]
+            for cut in cuts
         ]
         frozen, trained = (snapshots_of(session, v) for v in (division.frozen, division.trained))
         run = self._cluster.loaded(division.replica, frozen, trained, data)
-
-        def shards(seeds: Arrays | None) -> list[Shard]:
-            return [
-                Shard(step, a, (b - a) / samples if samples else 1, seeds and [s[n] for s in seeds])
-                for n, (a, b) in enumerate(cuts)
-            ]
-
         if division.takes_two_rounds:
-            stacks = list(map(np.stack, run(shards(None)).totals))
+            stacks = _stacked(run([Shard(step, cut, batch, None) for cut in cuts]))
         else:
             stacks = [np.zeros((count, *known(t.spec.shape[1:])), t.dtype) for t in division.stacks]
         session.step = step
-        feeds = arrays | dict(zip(division.stacks, stacks, strict=True))
-        return run(shards(session.run(division.seeds, feeds)))
+        seeds = session.run(
+            division.seeds, arrays | dict(zip(division.stacks, stacks, strict=True))
+        )
+        return run([Shard(step, cut, batch, [s[n] for s in seeds]) for n, cut in enumerate(cuts)])
 
-    def _conformed(self, tensor: Tensor, value: object) -> np.ndarray:
-        what = f"the feed for {tensor.name!r}"
-        array = as_array(in_main_memory(engine_of(self._session), value), what)
-        if not compatible(array.shape, tensor.spec.shape):
-            raise tc.ShapeError(f"{what} has shape {list(array.shape)}, but it is {tensor.spec}")
-        return conform(array, tensor.dtype, what)
+
+def _stacked(outcome: Outcome) -> list[np.ndarray]:
+    return list(map(np.stack, zip(*outcome.totals, strict=True)))
+
+
+def _conformed(session: tc.Session, tensor: Tensor, value: object) -> np.ndarray:
+    what = f"the feed for {tensor.name!r}"
+    array = as_array(in_main_memory(engine_of(session), value), what)
+    if not compatible(array.shape, tensor.spec.shape):
+        raise tc.ShapeError(f"{what} has shape {list(array.shape)}, but it is {tensor.spec}")
+    return conform(array, tensor.dtype, what)
 
 
 def _as_client(client: object) -> Any:

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
-from tfconv.ops.geometry import Geometry
+from tfconv.ops.geometry import Convolution, Geometry, Primitive
 
 SINGLE, DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
@@ -40,13 +40,36 @@ class Span(NamedTuple):
         return (self.taps, self.stride, self.before, self.extent) == (1, 1, 0, self.positions)
 
 
+class Dtypes(NamedTuple):
+    """Those of a correlation's arrays, and of its arithmetic. For a filter gradient, x's is y's."""
+
+    x: np.dtype
+    w: np.dtype
+    y: np.dtype
+    compute: np.dtype
+
+    @classmethod
+    def all(cls, dtype: np.dtype) -> Dtypes:
+        return cls(dtype, dtype, dtype, SINGLE if dtype.itemsize == 2 else dtype)
+
+    @classmethod
+    def of(cls, convolution: Convolution) -> Dtypes:
+        if not convolution.mixed:
+            return cls.all(convolution.dtype)
+        first, second, compute = convolution.mixed
+        if convolution.primitive is Primitive.FILTER_GRADIENT:
+            assert first == second
+            return cls(first, convolution.dtype, second, compute)
+        return cls(first, second, convolution.dtype, compute)
+
+
 class Correlation(NamedTuple):
     """y[o, g, k] = the sum over taps j and inputs c of x[o, j, g, c] * w[j, c, g, k].
 
     The batch is the first axis, with one tap.
     """
 
-    dtype: np.dtype
+    dtypes: Dtypes
     axes: tuple[Span, ...]
     groups: int
     inputs: int
@@ -59,8 +82,7 @@ class Correlation(NamedTuple):
 
     @property
     def compute(self) -> np.dtype:
-        """The dtype of the arithmetic."""
-        return SINGLE if self.dtype.itemsize == 2 else self.dtype
+        return self.dtypes.compute
 
     @property
     def positions(self) -> tuple[int, ...]:
@@ -86,46 +108,74 @@ class Correlation(NamedTuple):
 
 
 class Phase(NamedTuple):
-    """A correlation whose views start some elements into the result and the filter."""
+    """A correlation whose views start some elements into y and the filter."""
 
     correlation: Correlation
     y_offset: int = 0
     w_offset: int = 0
 
+    def with_taps(self, taps: Sequence[range]) -> Phase:
+        """The part that has one box of the taps, and just the outputs where those meet x."""
+        c, y_offset, w_offset = self
+        axes = []
+        for axis, cut in zip(c.axes, taps, strict=True):
+            before, reach = axis.before - cut.start * axis.dilation, (len(cut) - 1) * axis.dilation
+            first = min(max(-((reach - before) // axis.stride), 0), axis.positions - 1)
+            last = max(min((axis.extent - 1 + before) // axis.stride, axis.positions - 1), first)
+            kept = axis._replace(taps=len(cut), positions=last - first + 1)
+            dilation = axis.dilation if len(cut) > 1 else 1
+            axes.append(kept._replace(before=before - first * axis.stride, dilation=dilation))
+            y_offset += first * axis.y_step
+            w_offset += cut.start * axis.w_step
+        return Phase(c._replace(axes=tuple(axes)), y_offset, w_offset)
 
-def forward(geometry: Geometry, dtype: np.dtype) -> Phase:
-    """The correlation of the forward pass. The filter gradient solves the same one for w."""
-    return _simplified(Phase(unsimplified(geometry, dtype)))
+
+def halves(taps: Sequence[range]) -> Iterator[list[range]]:
+    """Of a box of taps, along its longest axis."""
+    axis, cut = max(enumerate(taps), key=lambda each: len(each[1]))
+    for half in (cut[: len(cut) // 2], cut[len(cut) // 2 :]):
+        yield [*taps[:axis], half, *taps[axis + 1 :]]
 
 
-def input_gradient(geometry: Geometry, dtype: np.dtype) -> tuple[list[Phase], bool]:
+def phases(convolution: Convolution) -> tuple[Sequence[Phase], bool]:
+    """A primitive's correlations, and whether they cover its result. An empty sum has none."""
+    geometry, dtypes = convolution.geometry, Dtypes.of(convolution)
+    if 0 in (*geometry.input_shape, *geometry.output_shape):
+        return [], False
+    if convolution.primitive is Primitive.INPUT_GRADIENT:
+        return _input_gradient(geometry, dtypes)
+    # The filter gradient solves the forward pass's correlation for w.
+    return [_simplified(Phase(unsimplified(geometry, dtypes)))], True
+
+
+def _input_gradient(geometry: Geometry, dtypes: Dtypes) -> tuple[list[Phase], bool]:
     """One correlation of dy for each stride phase of dx, and whether they cover all of dx.
 
     Splitting by phase multiplies no inserted zeros.
     """
-    plain = unsimplified(geometry, dtype)
-    backwards = transposed(geometry, dtype)
+    plain = unsimplified(geometry, dtypes)
+    backwards = transposed(geometry, dtypes)
     per_axis = [list(_axis_phases(axis)) for axis in plain.axes]
     complete = all(
-        len(phases) == min(axis.stride, axis.extent)
-        for axis, phases in zip(plain.axes, per_axis, strict=True)
+        len(along) == min(axis.stride, axis.extent)
+        for axis, along in zip(plain.axes, per_axis, strict=True)
     )
     if plain.groups == 1 and plain.axes[-1].x_step == plain.inputs:
         per_axis[-1] = _side_by_side(per_axis[-1], plain.axes[-1])
-    phases = []
+    found = []
     for parts in itertools.product(*per_axis):
         correlation = backwards._replace(axes=tuple(part.span for part in parts))
         if parts[-1].width > 1:
             outputs = parts[-1].width * correlation.outputs
             correlation = correlation._replace(outputs=outputs, y_channel_step=1)
         y_offset, w_offset = sum(p.y_offset for p in parts), sum(p.w_offset for p in parts)
-        phases.append(_simplified(Phase(correlation, y_offset, w_offset)))
-    return phases, complete
+        found.append(_simplified(Phase(correlation, y_offset, w_offset)))
+    return found, complete
 
 
-def transposed(geometry: Geometry, dtype: np.dtype) -> Correlation:
+def transposed(geometry: Geometry, dtypes: Dtypes) -> Correlation:
     """The input gradient whole, with dy as x. Its strides and padding count cells of y, not x."""
-    plain = unsimplified(geometry, dtype)
+    plain = unsimplified(geometry, dtypes)
     axes = (
         a._replace(extent=a.positions, positions=a.extent, x_step=a.y_step, y_step=a.x_step)
         for a in plain.axes
@@ -141,7 +191,7 @@ def transposed(geometry: Geometry, dtype: np.dtype) -> Correlation:
     )
 
 
-def unsimplified(geometry: Geometry, dtype: np.dtype) -> Correlation:
+def unsimplified(geometry: Geometry, dtypes: Dtypes) -> Correlation:
     x_channel, x_batch, *x_steps = _steps(geometry.input_shape, geometry.channels_first)
     y_channel, y_batch, *y_steps = _steps(geometry.output_shape, geometry.channels_first)
     *w_steps, w_input, w_output = dense_steps(geometry.filter_shape, 1)
@@ -150,7 +200,7 @@ def unsimplified(geometry: Geometry, dtype: np.dtype) -> Correlation:
         dilation = a.dilation if a.taps > 1 else 1
         axes.append(Span(a.extent, a.positions, a.taps, a.stride, dilation, a.before, *steps))
     return Correlation(
-        dtype, tuple(axes), geometry.groups, geometry.in_channels, geometry.out_channels,
+        dtypes, tuple(axes), geometry.groups, geometry.in_channels, geometry.out_channels,
         x_channel, y_channel, w_input, geometry.out_channels, w_output,
     )  # fmt: skip
 

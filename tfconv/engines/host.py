@@ -37,6 +37,9 @@ class HostEngine(abc.ABC):
         engine._spare_arenas = collections.deque(maxlen=_SPARE_ARENAS)
         return engine
 
+    def holds(self, value: object) -> bool:
+        return False
+
     def adopt(self, value: object, dtype: np.dtype | None, what: str) -> None:
         return None
 

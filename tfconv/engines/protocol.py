@@ -51,8 +51,11 @@ class Engine(Protocol):
     # Whether its buffers are NumPy's arrays themselves.
     is_host: bool
 
+    def holds(self, value: object) -> bool:
+        """Whether it is an array that lies outside main memory."""
+
     def adopt(self, value: object, dtype: np.dtype | None, what: str) -> Buffer | None:
-        """A buffer in `dtype`, or else its own, for an array that lies outside main memory."""
+        """A buffer in `dtype`, or else its own, for an array that it `holds`."""
 
     def snapshot(self, buffer: Buffer) -> Snapshot:
         """A copy that never changes."""

@@ -16,10 +16,6 @@ def as_feed(engine: Engine, value: object, what: str) -> Any:
     return engine.adopt(value, None, what) or as_array(value, what)
 
 
-def is_on_device(engine: Engine, value: object) -> bool:
-    return engine.adopt(value, None, "an array") is not None
-
-
 def in_main_memory(engine: Engine, result: Any) -> Any:
     buffer = engine.adopt(result, None, "a result")
     return result if buffer is None else engine.export_array(buffer)

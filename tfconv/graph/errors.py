@@ -30,7 +30,7 @@ class OutOfMemoryError(Error, MemoryError):
 
 
 class DeviceError(Error, RuntimeError):
-    """There is no GPU that this process can use."""
+    """There is no GPU that this process can use, or no worker in a cluster."""
 
 
 class MissingExtraError(Error, ImportError):

@@ -13,8 +13,10 @@ from numpy.typing import ArrayLike
 import tfconv as tc
 from tfconv.graph.arrays import as_array, as_choice, as_count, native
 from tfconv.graph.extras import import_extra
+from tfconv.graph.spec import known
 from tfconv.graph.tensor import Tensor
 from tfconv.ops.array import as_type
+from tfconv.ops.builders import MAX_RANK
 from tfconv.ops.options import BOUNDARIES
 from tfconv.session import session_or_default
 
@@ -85,7 +87,7 @@ def convolution_operator(
         boundary = options.pop("boundary", "constant")
         if options:
             raise tc.ArgumentError(f"{kind}: with a mode it takes only boundary, not {[*options]}")
-        if _swaps(kind, x.spec.shape, w.spec.shape, mode, "auto", boundary):
+        if _swaps(kind, known(x.spec.shape), known(w.spec.shape), mode, "auto", boundary):
             x, w = w, x
         y = _plain(functools.partial(_padded, mode=mode, boundary=boundary), x, _flipped(w))
     slope, runner = tc.placeholder(dtype, y.shape), session_or_default(session)
@@ -120,7 +122,9 @@ def _slide(
 ) -> np.ndarray:
     """The correlation, without conjugating."""
     dtype = np.promote_types(x.dtype, w.dtype)
-    if _swaps(kind, x.shape, w.shape, mode, method, boundary):
+    swaps = _swaps(kind, x.shape, w.shape, mode, method, boundary)
+    # As a weight, a NaN would also meet the padding.
+    if swaps and (mode == "valid" or np.isfinite(x).all()):
         x, w = _flipped(w), _flipped(x)
     if not x.ndim:
         return np.asarray(x * w)
@@ -128,15 +132,24 @@ def _slide(
     return _plain(compiled, np.ascontiguousarray(x, fed), np.ascontiguousarray(w, fed))
 
 
-@functools.lru_cache(maxsize=256)
 def _swaps(kind: str, x: Shape, w: Shape, mode: str, method: str, boundary: str) -> bool:
     """Checks a call, and tells whether the second array should be the one that is slid over."""
+    try:
+        return _checked(kind, x, w, mode, method, boundary)
+    except TypeError:  # the cache could not hash one
+        raise tc.ArgumentTypeError(f"{kind}: mode, method and boundary must be strings") from None
+
+
+@functools.lru_cache(maxsize=256)
+def _checked(kind: str, x: Shape, w: Shape, mode: str, method: str, boundary: str) -> bool:
     as_choice(method, _METHODS, f"{kind}: method")
     for what, value, choices in (("mode", mode, _PADS), ("boundary", boundary, BOUNDARIES)):
         if value not in choices:
             raise tc.ArgumentError(f"{kind}: {what} {value!r} is not one of {', '.join(choices)}")
-    if len(x) != len(w) or 0 in (*x, *w):
-        raise tc.ShapeError(f"{kind}: shapes {list(x)} and {list(w)} need one rank, and no 0")
+    if len(x) != len(w) or len(x) > MAX_RANK or 0 in (*x, *w):
+        raise tc.ShapeError(
+            f"{kind}: shapes {list(x)} and {list(w)} need one rank, of at most {MAX_RANK}, and no 0"
+        )
     if mode != "valid":
         return mode == "full" and boundary == "constant" and math.prod(w) > math.prod(x)
     if boundary != "constant":

@@ -102,7 +102,7 @@ class Convolution:
 
     primitive: Primitive
     geometry: Geometry
-    dtype: np.dtype  # of the result. Integer operands may have others.
+    dtype: np.dtype  # of the result
     # A depthwise filter is shaped unlike `geometry.filter_shape` but holds the same cells in the
     # same order, so engines read filters flat and give their result this shape.
     result_shape: tuple[int, ...]
@@ -116,3 +116,5 @@ class Convolution:
     # one cell, or one cell per channel, and has the result's rank.
     epilogue: Expression | None = None
     epilogue_shapes: tuple[tuple[int, ...], ...] = ()
+    # Where they do not follow from `dtype`: those of the two operands, and of the arithmetic.
+    mixed: tuple[np.dtype, np.dtype, np.dtype] | None = None

@@ -15,6 +15,7 @@ from tfconv.graph.spec import compatible
 from tfconv.graph.tensor import Tensor
 from tfconv.ops.array import as_floating
 from tfconv.ops.sources import snapshot_of
+from tfconv.train.wiring import Wiring
 
 # Arrays by name, or by the tensor of that name.
 Feeds = Mapping[Any, ArrayLike]
@@ -27,6 +28,19 @@ def by_tensor(named: Mapping[str, Tensor], values: Feeds, what: str) -> dict[Ten
         if key not in named and key not in named.values():
             raise tc.ArgumentError(f"{what}: {key!r} is not one of {list(named)}")
     return {named.get(key, key): value for key, value in values.items()}
+
+
+def fed_tensors(wiring: Wiring, feeds: Feeds | None) -> dict[Tensor, Any]:
+    return by_tensor(wiring.feeds, {} if feeds is None else feeds, "feeds")
+
+
+def seeds_for(wiring: Wiring, gradients: Feeds | None) -> tuple[frozenset[str], dict[Tensor, Any]]:
+    """The names of the results that are given gradients, and the feeds for those."""
+    names = {tensor: name for name, tensor in wiring.results.items()}
+    given: dict[Any, Any] = {
+        names.get(wiring.copies.get(k, k), k): v for k, v in (gradients or {}).items()
+    }
+    return frozenset(given), by_tensor(wiring.seeds, given, "output_gradients")
 
 
 def bound_inputs(

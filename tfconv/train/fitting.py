@@ -10,7 +10,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from tfconv.engines.protocol import Engine
-from tfconv.engines.residence import in_main_memory, is_on_device
+from tfconv.engines.residence import in_main_memory
 from tfconv.graph.arrays import as_array, as_count
 from tfconv.graph.errors import ArgumentError, ArgumentTypeError, ShapeError
 
@@ -28,7 +28,7 @@ class Batches:
         if isinstance(data, Mapping):
             # An array on a GPU is cut into batches there, by its own library.
             self._arrays = {
-                key: value if is_on_device(engine, value) else as_array(value, f"{what}[{key!r}]")
+                key: value if engine.holds(value) else as_array(value, f"{what}[{key!r}]")
                 for key, value in data.items()
             }
             rows = {key: tuple(array.shape[:1]) for key, array in self._arrays.items()}

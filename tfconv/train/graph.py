@@ -5,30 +5,28 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 import tfconv as tc
-from tfconv.engines.residence import copied, in_main_memory, is_on_device
+from tfconv.engines.residence import in_main_memory
 from tfconv.files import PathLike
-from tfconv.graph.arrays import as_amount, as_count, as_integer
+from tfconv.graph.arrays import as_amount
 from tfconv.graph.names import UniqueNames
 from tfconv.graph.nesting import Tensors, flatten, map_leaves, named_tensors
 from tfconv.graph.tensor import Node, Tensor
 from tfconv.nn.layer import Layer
 from tfconv.ops.array import as_floating
 from tfconv.session import engine_of, session_or_default, snapshots_of
-from tfconv.train import checkpoints, fitting
-from tfconv.train.background import Background, Callback
-from tfconv.train.feeds import Feeds, bound_inputs, by_tensor, stand_in
+from tfconv.train import checkpoints
+from tfconv.train.background import Background
+from tfconv.train.feeds import Feeds, bound_inputs, by_tensor, fed_tensors, seeds_for, stand_in
 from tfconv.train.naming import Variables, listed_variables
 from tfconv.train.optimizers import Optimizer
+from tfconv.train.stepping import Results, Stepping, Training
 from tfconv.train.wiring import LOSS, Wiring
-
-Results = dict[str, np.ndarray]
 
 
 class LayerGradients(NamedTuple):
@@ -37,7 +35,7 @@ class LayerGradients(NamedTuple):
     parameters: dict[str, np.ndarray]  # by their paths in the layer; empty if it is frozen
 
 
-class TrainingGraph:
+class TrainingGraph(Stepping):
     """Trains the variables between named inputs and a loss. Use it from one thread at a time.
 
     Args:
@@ -140,31 +138,6 @@ class TrainingGraph:
             raise tc.ArgumentError("learning_rate cannot be set: the optimizer computes its own")
         self.set_optimizer_state({"learning_rate": as_amount(value, "learning_rate")})
 
-    def step(self, feeds: Feeds | None = None, output_gradients: Feeds | None = None) -> Results:
-        """Forward, gradient and update in one run. The outputs and the loss are from before it."""
-        seeded, seeds = self._seeds(output_gradients)
-        return self._step(self._wiring.results, self._fed(feeds) | seeds, seeded)
-
-    def step_async(
-        self, feeds: Feeds | None = None, output_gradients: Feeds | None = None, *,
-        callback: Callback | None = None,
-    ) -> Future[Results]:  # fmt: skip
-        """`step` on copies of the arrays, in the background, after those started before it.
-
-        `callback(results, error, seconds)` runs there when it ends.
-        """
-        engine, (seeded, seeds) = engine_of(self._session), self._seeds(output_gradients)
-        fed = {
-            tensor: copied(engine, value, tensor.dtype, f"the feed for {tensor.name!r}")
-            for tensor, value in (self._fed(feeds) | seeds).items()
-        }
-
-        def step() -> Results:
-            copies = {tensor: engine.contents(copy) for tensor, copy in fed.items()}
-            return self._step(self._wiring.results, copies, seeded)
-
-        return self._background.submit(step, callback)
-
     def forward(self, feeds: Feeds | None = None) -> Results:
         """The outputs and the loss as in training. It keeps what `gradient` will need."""
         session, wiring = self.session, self._wiring
@@ -173,8 +146,8 @@ class TrainingGraph:
         # every result there.
         engine, variables = engine_of(session), list(wiring.variables.values())
         values = map(engine.import_snapshot, snapshots_of(session, variables))
-        fed, fixed = self._fed(feeds), dict(zip(variables, values, strict=True))
-        self._fed_on_device = any(is_on_device(engine, value) for value in fed.values())
+        fed, fixed = fed_tensors(self._wiring, feeds), dict(zip(variables, values, strict=True))
+        self._fed_on_device = any(map(engine.holds, fed.values()))
         kept = [*fed, *wiring.saved]
         results, arrays = session.run((wiring.results, kept), fed | fixed)
         self._saved = dict(zip(kept, arrays, strict=True)) | fixed
@@ -193,7 +166,7 @@ class TrainingGraph:
         if self._saved is None:
             raise tc.ArgumentError("gradient: call forward first")
         items = [of] if isinstance(of, str | Tensor | Layer) else list(of)
-        seeded, seeds = self._seeds(output_gradients)
+        seeded, seeds = seeds_for(wiring, output_gradients)
         backward = wiring.backward(seeded, [t for item in items for t in self._ends(item)])
         by_variable, others = session.run(tuple(backward), self._saved | seeds)
         self._gradients = _named(wiring.variables, by_variable)
@@ -233,40 +206,8 @@ class TrainingGraph:
 
     def predict(self, feeds: Feeds | None = None) -> Results:
         """The outputs in inference, and the loss too. What needs an absent feed is left out."""
-        fed = self._fed(feeds)
+        fed = fed_tensors(self._wiring, feeds)
         return dict(self.session.run(self._wiring.predictable(fed.keys()), fed))
-
-    def fit(
-        self, data: fitting.Data, epochs: int = 1, batch_size: int = 32, *,
-        validation: fitting.Data | None = None, shuffle: bool = True, seed: int = 0,
-        progress: bool = True,
-    ) -> fitting.History:  # fmt: skip
-        """Trains for some epochs. Returns each one's mean of the loss and of all scalar outputs.
-
-        Args:
-            data: arrays by name with a row for each sample, or an iterable of ready batches.
-            validation: the same, run in inference after each epoch, for "validation_loss" etc.
-            shuffle: whether rows come in a new order, which follows from `seed` and the count of
-                steps so far. So a run that resumes from a checkpoint sees the same batches.
-        """
-        optimizer, entropy = self._attached(), as_integer(seed, "fit: seed") % 2**64
-        results, inference = self._wiring.results, self._wiring.inference
-        reported = [name for name, each in results.items() if name == LOSS or not each.ndim]
-
-        def shuffler() -> np.random.Generator | None:
-            (steps,) = self.session.read([optimizer.iterations])
-            return np.random.default_rng([entropy, int(steps)]) if shuffle else None
-
-        batches = functools.partial(fitting.Batches, engine_of(self.session), batch_size)
-        return fitting.fit(
-            lambda feeds: self._step({n: results[n] for n in reported}, self._fed(feeds)),
-            lambda feeds: self.session.run({n: inference[n] for n in reported}, self._fed(feeds)),
-            shuffler,
-            batches(data, "fit: data"),
-            None if validation is None else batches(validation, "fit: validation"),
-            as_count(epochs, "fit: epochs"),
-            progress,
-        )
 
     def link(self, other: TrainingGraph) -> TrainingGraph:
         """One graph of both. Outputs of this one take the place of the other's inputs of that name.
@@ -325,16 +266,8 @@ class TrainingGraph:
             )
         return self._optimizer
 
-    def _fed(self, feeds: Feeds | None) -> dict[Tensor, Any]:
-        return by_tensor(self._wiring.feeds, {} if feeds is None else feeds, "feeds")
-
-    def _seeds(self, gradients: Feeds | None) -> tuple[frozenset[str], dict[Tensor, Any]]:
-        wiring = self._wiring
-        names = {tensor: name for name, tensor in wiring.results.items()}
-        given: dict[Any, Any] = {
-            names.get(wiring.copies.get(k, k), k): v for k, v in (gradients or {}).items()
-        }
-        return frozenset(given), by_tensor(wiring.seeds, given, "output_gradients")
+    def _training(self) -> Training:
+        return Training(self._wiring, self._attached(), self._session, self._background)
 
     def _delivered(self, results: Any) -> Any:
         """Where the feeds of `forward` were."""
@@ -342,9 +275,8 @@ class TrainingGraph:
         return results if self._fed_on_device else map_leaves(fetch, results)
 
     def _step(
-        self, results: Mapping[str, Tensor], fed: Mapping[Tensor, Any],
-        seeded: frozenset[str] = frozenset(),
-    ) -> Results:  # fmt: skip
+        self, results: Mapping[str, Tensor], fed: Mapping[Tensor, Any], seeded: frozenset[str]
+    ) -> Results:
         session, wiring = self.session, self._wiring
         if seeded not in self._steps:
             update = self._attached().apply(wiring.backward(seeded).parameters)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
-from tfconv.engines.correlation import Phase
+from tfconv.engines.correlation import Correlation, Phase, halves
 from tfconv.engines.cpu.algorithms.base import FilterGradient, Forward
 from tfconv.engines.cpu.boxes import round_up
 from tfconv.engines.cpu.job import Arena, Stage, Team
@@ -22,6 +22,7 @@ from tfconv.engines.cpu.work import Work
 from tfconv.engines.protocol import Preparation
 
 _OWN_FILTER_BYTES = 2 << 20
+_MOST_TASK_CYCLES = 2e9
 
 
 def correlate(
@@ -33,8 +34,8 @@ def correlate(
     arena, placements, main = Arena(), [], []
     for (exact, y_offset, w_offset), plan in plans:
         packed_at = arena.take(_packed_bytes(plan.packing), 1) if constant_filter else 0
-        placements.append(_Placement(plan.packing, w_offset * exact.dtype.itemsize, packed_at))
-        y = array(operands, y_offset * exact.dtype.itemsize)
+        placements.append(_Placement(plan.packing, w_offset * exact.dtypes.w.itemsize, packed_at))
+        y = array(operands, y_offset * exact.dtypes.y.itemsize)
         main.append(plan.stage(exact, array(0), array(1, packed_at), y))
 
     last = []
@@ -57,9 +58,19 @@ def correlate(
     return Work(name, [*stages, *last], operands, arena.size)
 
 
-def filter_gradient(phase: Phase, plan: FilterGradient, setup: Sequence[Stage]) -> Work:
-    dw = array(2, phase.w_offset * phase.correlation.dtype.itemsize)
-    stages, workspace_bytes = plan.stages(phase.correlation, array(0), array(1), dw, WORKSPACE)
+def filter_gradient(
+    phase: Phase, plan_for: Callable[[Correlation], FilterGradient], setup: Sequence[Stage] = ()
+) -> Work:
+    """The parts of a huge filter's sum are too few for Ctrl-C, so that goes by boxes of taps."""
+    c = phase.correlation
+    dy = array(1, phase.y_offset * c.dtypes.y.itemsize)
+    dw, plan = array(2, phase.w_offset * c.dtypes.w.itemsize), plan_for(c)
+    stages, workspace_bytes = plan.stages(c, array(0), dy, dw, WORKSPACE)
+    if c.taps > 1 and stages[0].cycles > _MOST_TASK_CYCLES * stages[0].tasks:
+        boxes = halves([range(axis.taps) for axis in c.axes])
+        works = [filter_gradient(phase.with_taps(box), plan_for) for box in boxes]
+        stages = [stage for work in works for stage in work.stages]
+        workspace_bytes = max(work.workspace_bytes for work in works)
     return Work(plan.name, [*setup, *stages], 2, workspace_bytes)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import math
 from collections.abc import Sequence
 
@@ -33,6 +35,7 @@ from tfconv.lowering.bound import Chain, Convolve
 from tfconv.lowering.complex import as_real
 from tfconv.lowering.flow import Flow
 from tfconv.lowering.program import Instruction
+from tfconv.ops.array import Cast
 from tfconv.ops.geometry import Convolution, Primitive
 from tfconv.ops.recurrence import LstmBackprop, Recurrence
 
@@ -54,13 +57,24 @@ class CpuEngine(HostEngine):
         dtype = op.convolution.dtype
         if dtype.kind != "i":
             return as_real(flow, instruction) if dtype.kind == "c" else None
-        if dtype == lanes.INT32 and not self._takes_fft(_in_doubles(op.convolution)):
-            return lanes.in_lanes(flow, instruction)
-        return flow.emit(doubles.ThroughDoubles(op.convolution, op.origin), *instruction.inputs)
+        inputs, dtypes = instruction.inputs, [flow.specs[n].dtype for n in instruction.inputs]
+        if op.convolution.primitive is Primitive.FILTER_GRADIENT and len(set(dtypes)) > 1:
+            dtypes = [np.result_type(*dtypes)] * 2
+        in_doubles = op.changed(mixed=(*dtypes, correlation.DOUBLE)).convolution
+        if dtype != lanes.INT32 or self._takes_fft(in_doubles):
+            op = doubles.ThroughDoubles(in_doubles, op.origin)
+        elif (paired := lanes.in_pairs(flow, instruction)) is not None:
+            return paired
+        else:
+            op = op.changed(mixed=(*dtypes, lanes.INT32))
+        casts = zip(inputs, dtypes, strict=True)
+        return flow.emit(
+            op, *(n if flow.specs[n].dtype == d else flow.emit(Cast(d), n) for n, d in casts)
+        )
 
     def operation(self, op: Op, operands: Sequence[Spec]) -> Kernel:
         results = op.infer(operands)
-        if type(op) is doubles.ThroughDoubles and _phases(op.convolution)[0]:
+        if type(op) is doubles.ThroughDoubles and correlation.phases(op.convolution)[0]:
             return self._through_doubles(op.convolution)
         if type(op) is Chain:
             work: Work | None = chains.chain(
@@ -75,24 +89,25 @@ class CpuEngine(HostEngine):
         return work.kernel(self.team, *(allocator(known(r.shape), r.dtype) for r in results))
 
     def _through_doubles(self, convolution: Convolution) -> Kernel:
-        floating = _in_doubles(convolution)
-        if self._takes_fft(floating):  # even on several digits, it beats the plain sum
-            return doubles.kernel(convolution, self.team, self.convolution(floating), None)
-        plain = CpuEngine(self.team.threads, "direct", self.team.machine)
-        # Winograd's filter gradient has no bound on its error to round by.
-        is_bounded = convolution.primitive is not Primitive.FILTER_GRADIENT
-        fastest = self.convolution(floating) if is_bounded else None
-        return doubles.kernel(convolution, self.team, fastest, lambda: plain.convolution(floating))
+        plain = copy.copy(self)
+        plain.planner = self._direct
+        limits = {doubles.ROUNDS_EXACTLY: self, doubles.SUMS_EXACTLY: plain}
+        if self._takes_fft(convolution):  # even on several digits, it beats the plain sum
+            del limits[doubles.SUMS_EXACTLY]
+        elif convolution.primitive is Primitive.FILTER_GRADIENT:
+            del limits[doubles.ROUNDS_EXACTLY]  # Winograd's has no bound on its error to round by
+        makers = {n: functools.partial(each.convolution, convolution) for n, each in limits.items()}
+        return doubles.kernel(convolution, makers)
 
     def _takes_fft(self, convolution: Convolution) -> bool:
-        correlations = [phase.correlation for phase in _phases(convolution)[0]]
+        correlations = [phase.correlation for phase in correlation.phases(convolution)[0]]
         if convolution.primitive is Primitive.FILTER_GRADIENT:
             return any(map(self.planner.gradient_fft, correlations))
         return bool(self.planner.forward_fft(correlations, constant_filter=False))
 
     def _band(self, convolution: Convolution) -> Work:
         alone = self.team._replace(threads=1)
-        phase = correlation.forward(convolution.geometry, convolution.dtype)
+        (phase,), _ = correlation.phases(convolution)
         plan = Planner(alone, direct_only=True).forward(phase.correlation, constant_filter=True)
         epilogue = Epilogue(convolution, alone.machine) if convolution.epilogue else None
         return convolutions.correlate(
@@ -100,7 +115,7 @@ class CpuEngine(HostEngine):
         )
 
     def convolution(self, convolution: Convolution) -> Kernel:
-        phases, complete = _phases(convolution)
+        phases, complete = correlation.phases(convolution)
         if phases and convolution.primitive is Primitive.FILTER_GRADIENT:
             return self._filter_gradient(convolution, phases[0])
         return self._correlate(convolution, phases, complete=complete)
@@ -121,7 +136,7 @@ class CpuEngine(HostEngine):
         planner = attrs.evolve(self.planner, cold_filter=True) if is_cold else self.planner
         plans: list[tuple[Phase, Forward]] = []
         if phases and convolution.primitive is Primitive.INPUT_GRADIENT:
-            whole = correlation.transposed(convolution.geometry, dtype)
+            whole = correlation.transposed(convolution.geometry, correlations[0].dtypes)
             if folded := planner.folded(whole, correlations, constant_filter=constant):
                 plans, complete = [(Phase(whole), folded)], True
         if not plans:
@@ -163,27 +178,12 @@ class CpuEngine(HostEngine):
         exact, shape, dtype = phase.correlation, convolution.result_shape, convolution.dtype
         is_cropped = exact.groups * exact.terms * exact.outputs < math.prod(shape)
         setup = [zeros(2, math.prod(shape) * dtype.itemsize)] * is_cropped
+        if not (blocks := self.planner.gradient_fft(exact)):
+            work = convolutions.filter_gradient(phase, self.planner.gradient, setup)
+            return work.kernel(self.team, allocator(shape, dtype))
 
-        def generated() -> Work:
-            return convolutions.filter_gradient(phase, self.planner.gradient(exact), setup)
+        def directly(part: Phase) -> Writer:
+            return convolutions.filter_gradient(part, self._direct.gradient).writer(self.team)
 
-        if blocks := self.planner.gradient_fft(exact):
-            write = fourier.differentiator(
-                phase, blocks, self.team, lambda: generated().writer(self.team)
-            )
-            return Kernel(runner(write, 2, allocator(shape, dtype)), blocks.name, write=write)
-        return generated().kernel(self.team, allocator(shape, dtype))
-
-
-def _phases(convolution: Convolution) -> tuple[Sequence[Phase], bool]:
-    """With whether they cover the result. An empty sum has none."""
-    geometry, dtype = convolution.geometry, convolution.dtype
-    if 0 in (*geometry.input_shape, *geometry.output_shape):
-        return [], False
-    if convolution.primitive is Primitive.INPUT_GRADIENT:
-        return correlation.input_gradient(geometry, dtype)
-    return [correlation.forward(geometry, dtype)], True
-
-
-def _in_doubles(convolution: Convolution) -> Convolution:
-    return attrs.evolve(convolution, dtype=correlation.DOUBLE)
+        write = fourier.differentiator(phase, blocks, self.team, directly)
+        return Kernel(runner(write, 2, allocator(shape, dtype)), blocks.name, write=write)

@@ -218,11 +218,11 @@ class Transfer(Routine):
 
     @classmethod
     def gather(cls, c: Correlation) -> Transfer:
-        return cls(len(c.axes), Copy(c.dtype, c.compute), Clear(c.compute))
+        return cls(len(c.axes), Copy(c.dtypes.x, c.compute), Clear(c.compute))
 
     @classmethod
     def scatter(cls, c: Correlation, totals: np.dtype) -> Transfer:
-        return cls(len(c.axes), Copy(totals, c.dtype), None)
+        return cls(len(c.axes), Copy(totals, c.dtypes.y), None)
 
     def call(
         self, k: Function, layout: Layout, box: Box, array: Pointer, patch: Pointer,

@@ -67,8 +67,11 @@ class Device(Protocol):
 
     def wait(self) -> None: ...
 
-    def adopt(self, value: object, dtype: np.dtype | None, what: str) -> Buffer | None:
-        """Another library's array as one of `dtype` or else its own, if it lies on a GPU."""
+    def holds(self, value: object) -> bool:
+        """Whether it is another library's array on a GPU."""
+
+    def adopt(self, value: object, dtype: np.dtype | None, what: str) -> Buffer:
+        """Such an array as one of `dtype`, or else its own."""
 
     def publish(self, buffer: Buffer) -> Any:
         """The same memory as an array for users."""

@@ -64,10 +64,15 @@ class CudaEngine:
         self._residents: weakref.WeakKeyDictionary[Resident, None] = weakref.WeakKeyDictionary()
         self._lock = threading.RLock()
 
+    def holds(self, value: object) -> bool:
+        return isinstance(value, Buffer) or self.device.holds(value)
+
     def adopt(self, value: object, dtype: np.dtype | None, what: str) -> Buffer | None:
         if dtype is not None:
             check_dtype(dtype, what)
-        return value if isinstance(value, Buffer) else self.device.adopt(value, dtype, what)
+        if isinstance(value, Buffer):
+            return value
+        return self.device.adopt(value, dtype, what) if self.device.holds(value) else None
 
     def snapshot(self, buffer: Buffer) -> Snapshot:
         return DeviceSnapshot(self.device, self._copy(buffer))

@@ -90,10 +90,11 @@ class Gpu:
         with self._selected():
             self._cupy.cuda.get_current_stream().synchronize()
 
-    def adopt(self, value: Any, dtype: np.dtype | None, what: str) -> Buffer | None:
+    def holds(self, value: object) -> bool:
         locate = getattr(value, "__dlpack_device__", None)
-        if locate is None or locate()[0] not in (_DLPACK_CUDA, _DLPACK_MANAGED):
-            return None
+        return locate is not None and locate()[0] in (_DLPACK_CUDA, _DLPACK_MANAGED)
+
+    def adopt(self, value: object, dtype: np.dtype | None, what: str) -> Buffer:
         with self._selected():
             try:
                 # This makes the current stream wait for the one that fills the array.

@@ -55,22 +55,16 @@ def convolution(problem: Convolution, *, is_exact: bool) -> Work:
         [*(Spec(dtype, shape) for shape in shapes), *map(Spec, others, problem.epilogue_shapes)],
         [Spec(dtype, problem.result_shape)],
     )
-    is_empty = 0 in (*x, *y)
+    phases, is_complete = correlation.phases(problem)
     if primitive is Primitive.FILTER_GRADIENT:
-        if is_empty:
+        if not phases:
             moves.clear(work, work.results[0])
-        elif _suits_tensor_cores((phase := correlation.forward(geometry, dtype)).correlation):
+        elif _suits_tensor_cores((phase := phases[0]).correlation):
             dense.filter_gradient(work, phase, is_exact)
         else:
             narrow.filter_gradient(work, phase)
         return work
 
-    if is_empty:
-        phases, is_complete = list[correlation.Phase](), False
-    elif primitive is Primitive.FORWARD:
-        phases, is_complete = [correlation.forward(geometry, dtype)], True
-    else:
-        phases, is_complete = correlation.input_gradient(geometry, dtype)
     if not is_complete:
         moves.clear(work, work.results[0])
     output = Output(work, problem.epilogue if is_complete else None, geometry.channels_first)

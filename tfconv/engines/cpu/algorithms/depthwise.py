@@ -130,7 +130,7 @@ class _Depthwise(Algorithm):
         cells = [
             n * a.stride + (a.taps - 1) * a.dilation for n, a in zip(box, c.axes, strict=False)
         ]
-        pixel_bytes = vectors * lanes * c.dtype.itemsize
+        pixel_bytes = vectors * lanes * c.dtypes.x.itemsize
         fetch = math.prod(cells) * (pixel_bytes + 64 * (vectors < self.extents[-1])) / 40
         if width < c.positions[-1]:  # the first tiles of a row were not prefetched
             fetch += math.prod(counts) * PREFETCH_PIXELS * pixel_bytes / 8
@@ -171,8 +171,8 @@ class Depthwise(_Depthwise, Forward):
 
     def _routine(self, afterwards: Afterwards | None) -> DepthwiseTask:
         c = self.correlation
-        tiles = tuple(Tiles(tile, c.dtype, c.inputs, afterwards) for tile in self.tiles)
-        return DepthwiseTask(Locate(self.rank, c.dtype), tiles, Clear(c.compute))
+        tiles = tuple(Tiles(tile, c.dtypes, c.inputs, afterwards) for tile in self.tiles)
+        return DepthwiseTask(Locate(self.rank, c.dtypes.x), tiles, Clear(c.compute))
 
     def boxes_of_y(self, exact: Correlation) -> Boxes | None:
         channels = self.box[-1] * self.tiles[0].lanes
@@ -200,8 +200,10 @@ class DepthwiseGradient(_Depthwise, FilterGradient):
         c, wide = self.correlation, widest(self.correlation.compute)
         split = partials.Split.of(self, exact, self.packing.size, wide)
         tables = Table.of([self.parameters, split.table, Table.of(*exact.axes)])
-        tiles = tuple(GradientTiles(t._replace(totals=None), c.dtype, c.inputs) for t in self.tiles)
-        routine = GradientTask(Locate(self.rank, c.dtype), tiles, Clear(c.compute), Clear(wide))
+        tiles = tuple(
+            GradientTiles(t._replace(totals=None), c.dtypes, c.inputs) for t in self.tiles
+        )
+        routine = GradientTask(Locate(self.rank, c.dtypes.x), tiles, Clear(c.compute), Clear(wide))
         stage = Stage(
             routine, tables, (x, dy, workspace), split.tasks, self.work, self.scratch.size
         )

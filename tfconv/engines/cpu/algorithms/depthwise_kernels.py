@@ -10,7 +10,7 @@ from typing import ClassVar, Generic, NamedTuple
 import attrs
 import numpy as np
 
-from tfconv.engines.correlation import Span
+from tfconv.engines.correlation import Dtypes, Span
 from tfconv.engines.cpu.algorithms import partials
 from tfconv.engines.cpu.algorithms.base import BOXES, PARAMETERS, X
 from tfconv.engines.cpu.boxes import Box
@@ -102,7 +102,7 @@ class _AcrossChannels(Routine, abc.ABC):
     """One tile of pixels, for a range of the vectors of channels."""
 
     tile: Tile
-    storage: np.dtype
+    dtypes: Dtypes
     group_width: int
 
     def emit(
@@ -113,7 +113,7 @@ class _AcrossChannels(Routine, abc.ABC):
         newest = pieces + pieces[_LAST_PIECE]
         with k.loop(count) as vector:
             channel = ((first + vector) * lanes).min(p.channels - lanes)
-            slots = [y.of(self.storage) + channel]
+            slots = [y.of(self.dtypes.y) + channel]
             for _ in range(height - 1):
                 slots.append(slots[-1] + y_step)
             # Memory is the limit, so fetch what later tiles touch first while this one computes.
@@ -130,14 +130,17 @@ class _AcrossChannels(Routine, abc.ABC):
     ) -> None: ...  # fmt: skip
 
     def _cell(self, piece: Pointer, cell: int, channel: Int) -> Pointer:
-        return piece[1 + cell].pointer(self.storage) + channel
+        return piece[1 + cell].pointer(self.dtypes.x) + channel
+
+    def _load(self, cells: Pointer) -> Vec:
+        return cells.load(self.tile.lanes).astype(self.tile.dtype)
 
     def _read_piece(
         self, channel: Int, weights: Pointer, length: int, cursor: Carry
     ) -> tuple[Callable[[int], Vec], Pointer]:
         """The loader of the next piece's cells, and its weights."""
         piece, cursor[0] = cursor[0], cursor[0] + (self.tile.height + length)
-        return lambda i: self._cell(piece, i, channel).load(self.tile.lanes), weights + piece[0]
+        return lambda i: self._load(self._cell(piece, i, channel)), weights + piece[0]
 
     def _rotated(self, vectors: Sequence[Vec]) -> list[Vec]:
         width = self.group_width
@@ -181,7 +184,7 @@ class GradientTiles(_AcrossChannels):
         self, k: Function, pieces: Pointer, channel: Int, weights: Pointer, pass_size: Int,
         slots: list[Pointer], arrays: Pointer,
     ) -> None:  # fmt: skip
-        tile, gradients = self.tile, [slot.load(self.tile.lanes) for slot in slots]
+        tile, gradients = self.tile, list(map(self._load, slots))
         with k.loop(self.group_width, carry=gradients) as turn:
             cursor = [pieces + LIST_HEAD]
             for kind, length in enumerate(tile.lengths):
@@ -226,7 +229,7 @@ class _Task(Routine):
                 with k.loop(end, start=start, step=height) as next_column:
                     column = next_column.min(stop - height)
                     k.call(self.locate, tables, scratch, x, k.table([*row, column]), height)
-                    pixel = y.of(routine.storage) + dot([*row, column], steps)
+                    pixel = y.of(routine.dtypes.y) + dot([*row, column], steps)
                     across = tables[PARAMETERS], pointers, first, count, weights
                     k.call(routine, *across, pixel, x_step, steps[-1], arrays)
                     after_tile()

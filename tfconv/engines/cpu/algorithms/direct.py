@@ -79,11 +79,11 @@ class Direct(PanelForward):
             totals = totals_for(blocks, c.compute, self.block, DEFAULT_BUDGET)
             self.product = product_for(machine, c.compute, totals, c.outputs)
         self.planar = is_planar(c) and not dots
-        self.in_place = (c.y_channel_step == 1 or c.outputs == 1) and totals == c.dtype
+        self.in_place = (c.y_channel_step == 1 or c.outputs == 1) and totals == c.dtypes.y
         # A matrix product on rows of whole vectors of the right dtype needs no patch.
         unpadded = all(a.before == 0 and a.extent > (a.positions - 1) * a.stride for a in c.axes)
         plain = c.taps == c.x_channel_step == 1 and c.inputs % self.depth == 0
-        self.reads_x = unpadded and plain and c.dtype == c.compute
+        self.reads_x = unpadded and plain and c.dtypes.x == c.compute
         self.extents = (*c.positions, c.groups, c.outputs)
         self.granules = (*[1] * self.rank, 1, self.product.whole.columns)
 
@@ -129,7 +129,11 @@ class Direct(PanelForward):
         )
         scatter = None if self.in_place else Transfer.scatter(c, totals)
         self.routine: _DirectTask = _DirectTask(
-            self.rank, c.dtype, None if self.reads_x else Transfer.gather(c), self.product, scatter
+            self.rank,
+            c.dtypes.x,
+            None if self.reads_x else Transfer.gather(c),
+            self.product,
+            scatter,
         )
 
     def absorb(self, stage: Stage, afterwards: Afterwards) -> Stage | None:

@@ -152,7 +152,7 @@ class DirectGradient(FilterGradient):
             [self.parameters, split.table, self.patch.of_x(exact), self.dy.of_y(exact), layout]
         )
         routine = _GradientTask(
-            Transfer.gather(c), product, Copy(totals, c.dtype) if alone else None
+            Transfer.gather(c), product, Copy(totals, c.dtypes.w) if alone else None
         )
         scratch_bytes = self.scratch.size + round_up(cells * totals.itemsize, CACHE_LINE)
         operands = (x, dy, dw if alone else workspace)
@@ -211,7 +211,7 @@ class _GradientTask(Routine):
                     k, factors, outputs.ceil_div(panel.lanes) * panel.lanes, width, t.panel_size
                 )
         if self.finish:
-            dw = result.of(storage) + (first_input * f.input_step + first_output)
+            dw = result.of(self.finish.target) + (first_input * f.input_step + first_output)
             with k.loop(p.taps) as tap:
                 ends = totals + tap * p.chunk * f.pitch, dw + f.taps.pointer()[tap]
                 k.call(self.finish, *ends, inputs, f.pitch, f.input_step, outputs, 1, 1)

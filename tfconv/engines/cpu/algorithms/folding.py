@@ -39,7 +39,7 @@ def applies(c: Correlation) -> bool:
     spanned = math.prod([(a.taps - 1) * a.dilation + 1 for a in c.axes]) * c.outputs
     return (
         c.groups == c.axes[-1].dilation == 1
-        and c.dtype == c.compute
+        and c.dtypes.x == c.compute
         and c.taps > 1
         and c.outputs <= _MOST_CHANNELS
         and spanned <= _MOST_SPANNED_CELLS
@@ -106,7 +106,9 @@ class Folding(Forward):
     def lay_out(self) -> None:
         c, slack = self.correlation, self.fold.lanes
         # The filter is dense, so this sees it as a matrix of dy's channels by a window's cells.
-        matrix = Filter(c.dtype, c.compute, (1,), (0,), 1, c.inputs, self.columns, 0, 1, c.inputs)
+        matrix = Filter(
+            c.dtypes.w, c.compute, (1,), (0,), 1, c.inputs, self.columns, 0, 1, c.inputs
+        )
         self.packing = packing = Panels(matrix, self.product.width, 1)
         self.patch = Patch(
             [Spread()] * self.rank, self._with_margins(self.box), c.outputs, c.compute

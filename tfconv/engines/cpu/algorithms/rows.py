@@ -142,7 +142,11 @@ class _Rows(Algorithm):
             c.positions[-1], 4096
         )
         return (
-            tile.height * self.lanes * c.dtype.itemsize // CACHE_LINE * (one_plane and c.taps < 100)
+            tile.height
+            * self.lanes
+            * c.dtypes.x.itemsize
+            // CACHE_LINE
+            * (one_plane and c.taps < 100)
         )
 
     def lay_out(self) -> None:

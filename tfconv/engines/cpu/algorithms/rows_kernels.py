@@ -111,7 +111,7 @@ class RowsTask(Routine):
         box, ((first,), (groups,)) = Box.locate(tables[BOXES], rank + 1, task).split(rank)
         self.gather.call(k, s.x_layout, box, x, s.x, first * p.inputs, groups * p.inputs)
         lists, storage = s.list_tiles(box), self.gather.copy.source
-        s.aim_streams(box, x.of(storage), y.of(storage), y_boxes_ahead=0)
+        s.aim_streams(box, x.of(storage), y.of(self.scatter.copy.target), y_boxes_ahead=0)
         with k.loops([groups, p.blocks]) as (group, block):
             weights = packed.of(s.x.dtype) + ((first + group) * p.blocks + block) * p.block_size
             for sweep, (table, count) in zip(self.sweeps, lists, strict=True):

@@ -96,7 +96,9 @@ class Winograd(Tiled, PanelForward):
         self.patch, self.results = patch, results = self.patches(counts, c.inputs, outputs)
         tile_pitch = max(patch.pixel_pitch, results.pixel_pitch)
         slot_step = skewed(round_up(tiles * tile_pitch, 16), c.compute)
-        in_place = c.y_channel_step == 1 and c.dtype == c.compute and c.outputs % self.y_lanes == 0
+        in_place = (
+            c.y_channel_step == 1 and c.dtypes.y == c.compute and c.outputs % self.y_lanes == 0
+        )
         self.scratch = scratch = Arena()
         self.parameters = Table.of(
             _Parameters(

@@ -137,7 +137,7 @@ class WinogradGradient(Tiled, FilterGradient):
         additions = split.boxes_per_part * -(-self.count_tiles(self.box) // TILE_BLOCK)
         totals = totals_for(additions, compute)
         inverse = tiling.transform("G.T", compute, self.y_lanes)
-        finish = Finish(inverse, Copy(compute, c.dtype), self.product.width)
+        finish = Finish(inverse, Copy(compute, c.dtypes.w), self.product.width)
         alone = split.parts == 1 and totals == compute
         magnitudes = (PixelMagnitudes(compute, n, False) for n in (self.x_lanes, self.y_lanes))
         task = GradientTask(

@@ -8,6 +8,8 @@ import itertools
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from tfconv.engines.correlation import DOUBLE, Correlation, dense_steps
 from tfconv.engines.cpu.algorithms.base import Algorithm
 from tfconv.engines.cpu.blocking import PARALLEL_CYCLES, TASK_CYCLES, Cost
@@ -41,7 +43,7 @@ class Blocks(Algorithm):
         self._multiples = dict.fromkeys(spanned, 1) | {self.rank - 1: LEAF}
         self._multiples[spanned[0]] *= 2
         # Groups that share cache lines are gathered together.
-        sharing = CACHE_LINE // (c.inputs * c.dtype.itemsize) if c.x_channel_step == 1 else 1
+        sharing = CACHE_LINE // (c.inputs * c.dtypes.x.itemsize) if c.x_channel_step == 1 else 1
         self._most_groups = max(min(sharing, c.groups), 1)
 
     def _lengths(self, box: Sequence[int]) -> list[int]:
@@ -122,7 +124,6 @@ class Blocks(Algorithm):
         self.points, self.pitches = math.prod(lengths), dense_steps(lengths, 1)
         self._spanned = spanned = tuple(lengths[n] for n in self._multiples)
         self.name = f"FFT in blocks of {'x'.join(map(str, spanned))}"
-        self.gather = Transfer(self.rank, Copy(c.dtype, DOUBLE), Clear(DOUBLE))
         # As if the windows reached the ends of the plane, so that all of it is filled.
         spreads = [
             Spread(length - (count - 1) * axis.stride, pace=axis.stride)
@@ -135,6 +136,9 @@ class Blocks(Algorithm):
     @property
     def passes(self) -> Table:
         return transform.plan(self._spanned)
+
+    def gather(self, source: np.dtype) -> Transfer:
+        return Transfer(self.rank, Copy(source, DOUBLE), Clear(DOUBLE))
 
     def taps_layout(self, steps: Sequence[int], channel_step: int) -> Table:
         """Of an array with a cell for each tap, and these steps."""

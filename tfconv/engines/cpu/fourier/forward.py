@@ -8,10 +8,10 @@ import attrs
 
 from tfconv.engines.correlation import DOUBLE, Correlation
 from tfconv.engines.cpu.boxes import Box, grid
-from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
+from tfconv.engines.cpu.codegen import INDEX, Function, Int, N, Pointer, Routine
 from tfconv.engines.cpu.fourier import levels
 from tfconv.engines.cpu.fourier.blocks import Blocks
-from tfconv.engines.cpu.fourier.spectra import HEADER
+from tfconv.engines.cpu.fourier.spectra import HAS_NEGATIVES, HEADER
 from tfconv.engines.cpu.fourier.transform import Multiply, Transform
 from tfconv.engines.cpu.job import Arena, Stage, Table
 from tfconv.engines.cpu.machine import Machine
@@ -53,21 +53,20 @@ class ForwardBlocks(Blocks):
         c, points, groups = self.correlation, self.points, self.box[-1]
         shifts = list(levels.shifts(c, self.pitches))
         settings = levels.Settings(
-            points, c.inputs, Table.of(shifts), len(shifts), levels.key_span(c.dtype),
+            points, c.inputs, Table.of(shifts), len(shifts), levels.key_span(c.compute),
             min(most_levels, levels.MOST_LEVELS),
         )  # fmt: skip
         scratch, (boxes, tasks) = Arena(), grid(self.extents, self.box, slowest=-1)
-        first_plane = scratch.take(groups * c.inputs * points)
+        scratch.take(groups * c.inputs * points)
         parameters = _Parameters(
             c.outputs, self.passes, Table.of(settings), boxes, self.x_layout, self.y_layout,
-            # With one channel, the sums take the place of the input.
-            sums_at=scratch.take(points) if self.pairs(1) > 1 else first_plane,
+            sums_at=scratch.take(points * (self.pairs(1) > 1)),
             keys_at=scratch.take(points + levels.LANES, levels.KEY.itemsize),
             results_at=scratch.take(groups * c.outputs * points, self.itemsize),
         )  # fmt: skip
         routine = _Task(
-            self.gather, levels.FindLevels(self.rank), levels.Merge(self.rank, c.compute),
-            Transfer.scatter(c, c.compute),
+            self.gather(c.dtypes.x), levels.FindLevels(self.rank),
+            levels.Merge(self.rank, c.compute), Transfer.scatter(c, c.compute),
         )  # fmt: skip
         operands = (array(0), array(1), array(2))
         stage = Stage(routine, Table.of(parameters), operands, tasks, self.work, scratch.size)
@@ -102,7 +101,10 @@ class _Task(Routine):
         self.gather.call(k, x_layout, box, x, scratch, first * s.inputs, groups * s.inputs)
         with k.loop(groups) as group:
             planes = scratch.of(DOUBLE) + group * s.inputs * s.points
-            sums = p.sums_at.equals(0).select(planes, scratch.at_byte(p.sums_at, DOUBLE))
+            # With one channel, the sums take the place of the input.
+            sums = (
+                (s.inputs * p.outputs).equals(1).select(planes, scratch.at_byte(p.sums_at, DOUBLE))
+            )
             count = k.call(self.find_levels, p.settings, planes, keys, windows, found)
             headers = spectra.of(DOUBLE) + (first + group) * p.outputs * s.inputs * pitch
             is_refused = [count.equals(0)]
@@ -128,7 +130,7 @@ class _Task(Routine):
                             header = headers + (output * s.inputs + channel) * pitch
                             factors = planes + channel * s.points, header + HEADER
                             self.multiply.call(k, (*factors, sums), s.points, accumulate=channel)
-                            has_negatives[0] |= header.at_byte(8)[0]
+                            has_negatives[0] |= header.of(INDEX)[HAS_NEGATIVES]
                         k.call(self.inverse, p.passes, sums)
                     target = results + (group * p.outputs + output) * s.points
                     k.call(self.merge, sums, keys, target, windows, top, level, *has_negatives)

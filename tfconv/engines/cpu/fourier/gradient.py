@@ -47,7 +47,7 @@ class GradientBlocks(Blocks):
     @property
     def cycles(self) -> float:
         """In float64, the check usually takes a second run."""
-        return self.work * (2 if self.correlation.dtype == DOUBLE else 1)
+        return self.work * (2 if self.correlation.dtypes.w == DOUBLE else 1)
 
     def gradient_work(self, *, is_absolute: bool) -> tuple[Work, int]:
         """With the count of parts. It takes x and dy, or else just their magnitudes.
@@ -67,7 +67,7 @@ class GradientBlocks(Blocks):
             totals_at=scratch.take(self.pairs(groups) * points),
             norms_at=scratch.take(groups * (c.inputs + c.outputs)),
         )  # fmt: skip
-        routine = _Task(self.gather, Transfer(self.rank, Copy(DOUBLE, DOUBLE), None))
+        routine = _Task(self.gather(c.dtypes.x), Transfer(self.rank, Copy(DOUBLE, DOUBLE), None))
         operands = (array(0), array(1), array(2))
         stage = Stage(routine, Table.of(parameters), operands, split.tasks, self.work, scratch.size)
         return Work(self.name, [stage], operands=2), split.parts

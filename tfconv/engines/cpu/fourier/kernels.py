@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import attrs
 import numpy as np
 
-from tfconv.engines.correlation import DOUBLE, Phase
+from tfconv.engines.correlation import DOUBLE, Phase, halves
 from tfconv.engines.cpu.fourier import spectra
 from tfconv.engines.cpu.fourier.blocks import Blocks
 from tfconv.engines.cpu.fourier.forward import ForwardBlocks
@@ -24,7 +25,8 @@ Parts = Sequence[tuple[Phase, ForwardBlocks]]
 
 # The transforms err by a few roundings of float64 times the product of the operands' norms. That is
 # within a gradient's own rounding where a tap's sum of |x * dy| is at least this share of it.
-_LEAST_SHARE = {2: 1e-9, 4: 1e-9, 8: 1e-2}
+_LEAST_SHARE, _LEAST_SHARE_IN_DOUBLES = 1e-9, 1e-2
+_FEW_PRODUCTS = 3e7  # fewer take less time to sum than to plan for
 
 
 def _view(weights: np.ndarray, phase: Phase) -> np.ndarray:
@@ -103,7 +105,7 @@ def _refused(blocks: Blocks, refusals: np.ndarray) -> Iterator[Phase]:
 
 
 def differentiator(
-    phase: Phase, blocks: GradientBlocks, team: Team, direct: Callable[[], Writer]
+    phase: Phase, blocks: GradientBlocks, team: Team, direct: Callable[[Phase], Writer]
 ) -> Writer:
     """The sums are checked afterwards, against what each tap really adds up."""
     c = phase.correlation
@@ -120,17 +122,37 @@ def differentiator(
         return total[..., :-1], total[..., -1:]
 
     def write(x: np.ndarray, dy: np.ndarray, dw: np.ndarray) -> None:
+        dw.fill(0)
+        taps = _view(dw, phase)
         with np.errstate(all="ignore"):
             sums, norms = summed(x, dy, False)
-            least = _LEAST_SHARE[dw.itemsize] * norms
-            # A sum's own size is a free lower bound, and is often enough.
-            if np.isfinite(least).all() and (
-                np.all(abs(sums) >= least) or np.all(summed(x, dy, True)[0] >= least)
-            ):
-                dw.fill(0)
-                taps = _view(dw, phase)
-                taps[...] = sums.reshape(taps.shape)
+            if dw.dtype.kind == "i":  # its caller has seen to it that they round exactly
+                taps[...] = np.rint(sums).astype(np.int64).reshape(taps.shape)
                 return
-        direct()(x, dy, dw)
+            least = norms * (_LEAST_SHARE_IN_DOUBLES if dw.dtype == DOUBLE else _LEAST_SHARE)
+            # A sum's own size is a free lower bound, and is often enough.
+            is_sound = abs(sums) >= least
+            if not is_sound.all() and np.isfinite(least).all():
+                is_sound = summed(x, dy, True)[0] >= least
+            taps[...] = sums.reshape(taps.shape)
+        if not is_sound.all():
+            failed = ~is_sound.all((0, 1, 2)).reshape(taps.shape[3:])
+            for part in _covering(phase, failed, list(map(range, failed.shape))):
+                direct(part)(x, dy, dw)
 
     return write
+
+
+def _covering(phase: Phase, failed: np.ndarray, box: Sequence[range]) -> Iterator[Phase]:
+    """Parts with all the failed taps in a box. Those are often the few that meet little data."""
+    inside = failed[*(slice(cut.start, cut.stop) for cut in box)]
+    if not inside.any():
+        return
+    box = [cut[at.min() : at.max() + 1] for cut, at in zip(box, inside.nonzero(), strict=True)]
+    c = (part := phase.with_taps(box)).correlation
+    products = math.prod(c.positions) * c.groups * c.terms * c.outputs
+    if products < _FEW_PRODUCTS or 2 * inside.sum() > c.taps:
+        yield part
+    else:
+        for half in halves(box):
+            yield from _covering(phase, failed, half)

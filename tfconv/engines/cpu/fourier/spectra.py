@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple
 import attrs
 
 from tfconv.engines.correlation import DOUBLE, Phase
-from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
+from tfconv.engines.cpu.codegen import INDEX, Function, Int, N, Pointer, Routine
 from tfconv.engines.cpu.fourier.blocks import Blocks
 from tfconv.engines.cpu.fourier.levels import Measure
 from tfconv.engines.cpu.fourier.transform import Transform
@@ -16,7 +16,8 @@ from tfconv.engines.cpu.patch import Layout, Transfer
 from tfconv.engines.cpu.pool import array
 from tfconv.engines.cpu.routines.copy import Clear
 
-HEADER = 8  # cells: the norm, whether a weight is negative, and padding to a cache line
+# A header fills a cache line. It has the norm, and as an integer whether a weight is negative.
+HEADER, HAS_NEGATIVES = 8, 1
 
 
 class _Parameters(NamedTuple, Generic[N]):
@@ -42,9 +43,9 @@ def stage(phase: Phase, blocks: Blocks, first_cell: int) -> Stage:
         c.inputs, c.outputs, c.w_group_step, c.w_input_step, c.w_output_step, blocks.points,
         blocks.passes, blocks.taps_layout([axis.w_step for axis in c.axes], 0),
     )  # fmt: skip
-    operands = array(0, phase.w_offset * c.dtype.itemsize), array(1, 8 * first_cell)
+    operands = array(0, phase.w_offset * c.dtypes.w.itemsize), array(1, 8 * first_cell)
     cycles = pairs * blocks.transform_cycles(blocks.points, 0)
-    return Stage(_Task(blocks.gather), Table.of(parameters), operands, pairs, cycles)
+    return Stage(_Task(blocks.gather(c.dtypes.w)), Table.of(parameters), operands, pairs, cycles)
 
 
 @attrs.frozen(cache_hash=True)
@@ -68,5 +69,5 @@ class _Task(Routine):
         self.clear.call(k, plane, p.points)
         weights = w.of(self.gather.copy.source) + first
         self.gather.call(k, layout, layout.whole(k), weights, plane, k.int(0), 1)
-        header.at_byte(8)[0] = k.call(self.measure, plane, p.points, 0, header)
+        header.of(INDEX)[HAS_NEGATIVES] = k.call(self.measure, plane, p.points, 0, header)
         k.call(self.transform, p.passes, plane)

@@ -1,7 +1,7 @@
 """Sums in 32-bit lanes, which wrap as the result does.
 
-An 8-bit operand is first widened. Where the sum runs over an even count of channels or samples,
-one from each half of them share a lane, and one instruction multiplies both and adds the products.
+Where a sum of 8-bit operands runs over an even count of channels or samples, one from each half
+of them share a lane, and one instruction multiplies both and adds the products.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ from tfconv.graph.spec import Spec
 from tfconv.lowering.bound import Convolve, Reinterpret, Repacking
 from tfconv.lowering.flow import Flow
 from tfconv.lowering.program import Instruction
-from tfconv.ops.array import Cast
 from tfconv.ops.geometry import Geometry, Primitive
 
 INT32 = np.dtype(np.int32)
@@ -34,16 +33,15 @@ class Pair(Repacking):
         return (np.array(operands[0].mT, np.int16, order="C").view(PAIRS)[..., 0],)
 
 
-def in_lanes(flow: Flow, instruction: Instruction) -> int | None:
+def in_pairs(flow: Flow, instruction: Instruction) -> int | None:
+    """The convolution on paired operands, unless they do not pair up."""
     op, operands, _ = instruction
     assert type(op) is Convolve
-    if flow.specs[operands[0]].dtype == INT32:
-        return None
     convolution, geometry = op.convolution, op.convolution.geometry
     summed, rows = _summed_axis(convolution.primitive, geometry)
     count = getattr(geometry, summed)
-    if count % 2 or not all(map(flow.cells, operands)):
-        return flow.emit(op, *(flow.emit(Cast(INT32), slot) for slot in operands))
+    if flow.specs[operands[0]].dtype == INT32 or count % 2 or not all(map(flow.cells, operands)):
+        return None
     pairs = [
         flow.emit(Pair(), flow.view(slot, (before, 2, flow.cells(slot) // (2 * before))))
         for slot, before in zip(operands, rows, strict=True)

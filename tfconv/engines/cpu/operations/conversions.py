@@ -14,7 +14,7 @@ _INT32 = np.dtype(np.int32)
 
 
 def convert(cells: int, source: np.dtype, target: np.dtype) -> Work:
-    """One of the dtypes is an integer's. A float64 that is near a whole number becomes that."""
+    """From integers to other integers or to floats."""
     views = [View(0, 0, (0, source.itemsize)), View(1, 0, (0, target.itemsize))]
     return _work(_Convert(source, target, is_paired=False), (1, cells), views)
 

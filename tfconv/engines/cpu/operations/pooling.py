@@ -28,7 +28,7 @@ def _channels_last(geometry: Geometry, dtype: np.dtype) -> Correlation:
     if geometry.channels_first:
         batch = geometry.batch * geometry.groups
         geometry = attrs.evolve(geometry, batch=batch, groups=1, channels_first=False)
-    return correlation.unsimplified(geometry, dtype)
+    return correlation.unsimplified(geometry, correlation.Dtypes.all(dtype))
 
 
 def _stage(routine: _Pool, c: Correlation, box: Sequence[int], arrays: int) -> Stage:

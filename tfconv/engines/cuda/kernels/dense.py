@@ -50,7 +50,7 @@ def _correlate(
 ) -> None:
     c, x = phase.correlation, work.operands[0]
     rows, taps = math.prod(c.positions), [axis.taps for axis in c.axes]
-    tile = Tile.choose(rows, c.outputs, c.terms, c.dtype, is_exact, c.groups)
+    tile = Tile.choose(rows, c.outputs, c.terms, c.dtypes.x, is_exact, c.groups)
     if c.inputs % tile.depth and c.inputs % 32 == 0:
         tile = tile._replace(depth=32)
     grid = blocks(rows, tile.rows), c.groups, blocks(c.outputs, tile.columns)
@@ -84,7 +84,7 @@ def filter_gradient(work: Work, phase: Phase, is_exact: bool) -> None:
     c, (x, dy), size = phase.correlation, work.operands, work.results[0].cells
     count = math.prod(c.positions)
     copies = blocks(count, _LEAST_PART) * c.groups
-    tile = Tile.choose(c.terms, c.outputs, min(count, _LEAST_PART), c.dtype, is_exact, copies)
+    tile = Tile.choose(c.terms, c.outputs, min(count, _LEAST_PART), c.dtypes.x, is_exact, copies)
     grid = c.groups, blocks(c.terms, tile.rows), blocks(c.outputs, tile.columns)
     parts, steps = share_out(blocks(count, tile.depth), math.prod(grid), least=8)
     with (

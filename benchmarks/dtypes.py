@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import tfconv as tc
 from benchmarks.report import Table, milliseconds, number
-from benchmarks.timing import time_in_turns
+from benchmarks.timing import SPINNING_SECONDS, time_in_turns
 
 # The shapes of the input and the filter.
 LAYERS = {
@@ -24,7 +24,6 @@ LAYERS = {
 DTYPES = ("float32", ml_dtypes.bfloat16, "complex64", "int8", "int16", "int32")
 # PyTorch's results are of the operands' dtype, so it needs wider ones for the same sums.
 IN_PYTORCH = {"int8": "int32", "int16": "int64"}
-SPINNING_SECONDS = 0.3  # a peer's idle threads have gone to sleep by then
 
 
 def peers(x: np.ndarray, w: np.ndarray) -> Iterator[tuple[str, Callable[[], object]]]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 # Shorter calls are timed in runs, so that reading the clock adds nothing to them.
 SHORTEST_SAMPLE_SECONDS = 1e-4
+SPINNING_SECONDS = 0.3  # a peer's idle threads have gone to sleep by then
 
 
 def time_once(call: Callable[[], object]) -> float:

@@ -51,11 +51,12 @@ def backpropagate(
         if not node.op.differentiable or not any(output in totals for output in outputs):
             continue
         upstream = [_total(totals, output) for output in outputs]
-        for index, operand in enumerate(node.inputs):
-            if operand not in varying:
-                continue
-            if (gradient := node.op.gradient(node, index, *upstream)) is not None:
-                accumulate(operand, gradient)
+        indices = [index for index, operand in enumerate(node.inputs) if operand in varying]
+        for index, gradient in zip(
+            indices, node.op.gradients(node, indices, *upstream), strict=True
+        ):
+            if gradient is not None:
+                accumulate(node.inputs[index], gradient)
     return totals
 
 

@@ -206,6 +206,14 @@ def test_activations_are_differentiated_from_their_output(function):
     assert x.node not in ordered([tc.gradients(y, x).node], cut={y})
 
 
+def test_the_gradient_of_a_wide_concat_grows_linearly():
+    def size(count):
+        parts = [tc.placeholder("float32", [None]) for _ in range(count)]
+        return len(ordered(each.node for each in tc.gradients(tc.concat(parts), parts)))
+
+    assert size(200) < 2.1 * size(100)
+
+
 def test_a_deep_graph_with_shared_paths(reference):
     y = x = tc.constant(np.ones(100))
     for _ in range(1000):

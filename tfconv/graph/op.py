@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import enum
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
@@ -51,6 +51,12 @@ class Op(abc.ABC):
     @abc.abstractmethod
     def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
         """The op in plain NumPy. Each result is a fresh C-ordered array."""
+
+    def gradients(
+        self, node: Node, indices: Sequence[int], *upstream: Tensor
+    ) -> Iterable[Tensor | None]:
+        """For several operands. An op with very many overrides this to share their work."""
+        return (self.gradient(node, index, *upstream) for index in indices)
 
     def gradient(self, node: Node, index: int, *upstream: Tensor) -> Tensor | None:
         """The gradient for the floating-point operand `node.inputs[index]`, or None for zero.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -94,10 +95,10 @@ class Concat(Op):
     def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
         return (np.ascontiguousarray(np.concatenate(operands, self.axis)),)
 
-    def gradient(self, node: Node, index: int, *upstream: Tensor) -> Tensor:
-        start = sum(extent(part, self.axis) for part in node.inputs[:index])
-        stop = start + extent(node.inputs[index], self.axis)
-        return upstream[0][(slice(None),) * self.axis + (slice(start, stop),)]
+    def gradients(self, node: Node, indices: Sequence[int], *upstream: Tensor) -> list[Tensor]:
+        edges = [0, *itertools.accumulate(extent(part, self.axis) for part in node.inputs)]
+        others = (slice(None),) * self.axis
+        return [upstream[0][*others, edges[index] : edges[index + 1]] for index in indices]
 
     def _mismatch(self, operands: Sequence[Spec]) -> ShapeError:
         listed = ", ".join(str(list(operand.shape)) for operand in operands)

@@ -133,7 +133,7 @@ def test_every_op_has_a_rule_that_is_tested():
         and op_type.__module__.startswith("tfconv.ops.")
         and op_type.__module__ not in families
     }
-    assert [op_type for op_type in smooth if op_type.gradient is Op.gradient] == []
+    assert not [op for op in smooth if (op.gradient, op.gradients) == (Op.gradient, Op.gradients)]
     untested = {op_type.__name__ for op_type in smooth - set(map(type, used))}
     marks = {"Passthrough", "InTraining", "SameShape"}  # the tests of training go through these
     assert untested - marks == {"Convert", "ConvTranspose", "ConvBackpropFilter", "Lstm"}

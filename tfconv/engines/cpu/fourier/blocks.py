@@ -22,6 +22,7 @@ from tfconv.engines.cpu.routines.copy import Clear, Copy
 
 FEWEST_TAPS = 64  # no filter below this gains, so none is weighed
 _MOST_SPECTRA_BYTES = 256 << 20
+_AMPLE_POINTS = 1_500_000  # a larger plane is worth its memory only if the filter needs it
 _SMOOTH = sorted(
     (3**threes * 5**fives) << twos
     for twos, threes, fives in itertools.product(range(60), range(4), range(3))
@@ -116,7 +117,8 @@ class Blocks(Algorithm):
             60 + 2 * points * self.cell_cycles(planes_bytes + spectra_bytes)
         )
         checks = points * (1 + 0.5 * c.inputs) + c.outputs * 20 * math.prod(counts[:-1])
-        return Cost(TASK_CYCLES + copies + groups * (transforms + products + checks))
+        cycles = TASK_CYCLES + copies + groups * (transforms + products + checks)
+        return Cost(cycles * max(points / _AMPLE_POINTS, 1))
 
     def lay_out(self) -> None:
         c, counts = self.correlation, self.box[:-1]

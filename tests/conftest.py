@@ -63,9 +63,11 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _private_kernel_cache(tmp_path_factory):
+def _private_kernel_cache(tmp_path_factory, worker_id):
+    own = tmp_path_factory.getbasetemp()
+    of_whole_run = own if worker_id == "master" else own.parent
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TFCONV_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        patch.setenv("TFCONV_CACHE_DIR", str(of_whole_run / "kernels"))
         yield
 
 

@@ -9,8 +9,8 @@ from tfconv.graph.dtypes import is_inexact
 from tfconv.graph.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from tfconv.graph.nesting import flatten, unflatten
 from tfconv.graph.spec import compatible, is_known
-from tfconv.graph.tensor import Node, Tensor, ordered
-from tfconv.ops.array import of_one_dtype, shape
+from tfconv.graph.tensor import Node, Tensor, apply, ordered
+from tfconv.ops.array import SameShape, of_one_dtype, shape
 from tfconv.ops.broadcasting import broadcast_to, ones_like, zeros_like
 from tfconv.ops.shaping import reshape
 
@@ -111,13 +111,16 @@ def _seed(y: Tensor, weight: Any) -> Tensor:
         return ones_like(y)
     # A constant stands in for y, which might be a `jit` argument and so give way in dtype.
     _, seed = of_one_dtype("gradients", {"ys": zeros_like(y), "grad_ys": weight})
-    if seed.ndim and not compatible(seed.spec.shape, y.spec.shape):
+    if not seed.ndim:
+        return broadcast_to(seed, shape(y)) if y.ndim else seed
+    if not compatible(seed.spec.shape, y.spec.shape):
         raise ShapeError(
             f"gradients: grad_ys has shape {list(seed.spec.shape)} for {y!r}; give a scalar or "
             "one weight for each cell"
         )
-    matches = is_known(y.spec.shape) and seed.spec.shape == y.spec.shape
-    return seed if matches else broadcast_to(seed, shape(y))
+    if is_known(y.spec.shape) and seed.spec.shape == y.spec.shape:
+        return seed
+    return apply(SameShape("gradients: grad_ys", "ys"), [seed, shape(y)]).output()
 
 
 def _total(totals: dict[Tensor, Tensor], tensor: Tensor) -> Tensor:

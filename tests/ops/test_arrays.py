@@ -99,10 +99,11 @@ def test_fed_indices_are_checked(session):
         session.run(tc.gather(X, indices), {indices: [0, -4]})
 
 
-def test_an_uneven_split_is_caught_at_binding(session):
+@pytest.mark.parametrize("splits", [2, [2, 2], [-1, 7], [tc.constant(-2), 7]])
+def test_an_uneven_split_is_caught_at_binding(session, splits):
     x = tc.placeholder("float32", [None])
     with pytest.raises(tc.ShapeError, match="5 cells"):
-        session.run(tc.split(x, 2), {x: np.ones(5)})
+        session.run(tc.split(x, splits), {x: np.ones(5)})
 
 
 @pytest.mark.parametrize(
@@ -117,6 +118,8 @@ def test_an_uneven_split_is_caught_at_binding(session):
         (lambda x: tc.concat([x, x[:, 1:]]), tc.ShapeError, "only axis 0 may differ"),
         (lambda x: tc.concat([]), tc.ArgumentError, "empty"),
         (lambda x: tc.split(x, 2, 1), tc.ShapeError, "does not divide the 3 cells"),
+        (lambda x: tc.split(x, [-2, 4]), tc.ShapeError, "no other negative"),
+        (lambda x: tc.split(x, [-1, -1]), tc.ShapeError, "one -1"),
         (lambda x: tc.broadcast_to(x, [4, 3]), tc.ShapeError, "does not broadcast"),
         (lambda x: tc.gather(x, [0.5]), tc.DTypeError, "must be integers"),
         (lambda x: tc.pad(x, [(1, 1)]), tc.ShapeError, "each of its 2 axes"),

@@ -184,3 +184,20 @@ def test_compositions_take_a_name(dtype):
 def test_mistakes_are_explained(build, error, message):
     with pytest.raises(error, match=message):
         build()
+
+
+@pytest.mark.parametrize(("channels", "length"), [(1, 6), (6, 1)])
+@pytest.mark.parametrize(
+    "function",
+    [
+        tc.bias_add,
+        tc.layer_norm,
+        tc.instance_norm,
+        lambda x, vector: tc.batch_norm(x, vector, vector),
+        lambda x, vector: tc.group_norm(x, 1, scale=vector),
+        lambda x, vector: tc.gradients(x[0, 0, 0], x, vector),
+    ],
+)
+def test_a_vector_of_unknown_length_does_not_broadcast(session, function, channels, length):
+    with pytest.raises(tc.ShapeError, match=rf"has shape \[{length}\], but must be \[{channels}\]"):
+        tc.jit(function, session=session)(X[..., :channels], SCALE[:length])

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 
 from tfconv.graph.arrays import as_axes, as_integer
 from tfconv.graph.errors import ArgumentError, ShapeError
-from tfconv.graph.spec import compatible
-from tfconv.graph.tensor import Tensor
+from tfconv.graph.spec import compatible, is_known
+from tfconv.graph.tensor import Tensor, apply
 from tfconv.ops import array
 from tfconv.ops.arithmetic import add, rsqrt, square
-from tfconv.ops.array import as_floating, as_type, of_one_dtype, widened
+from tfconv.ops.array import SameShape, as_floating, as_type, of_one_dtype, widened
 from tfconv.ops.options import DataFormat, parse_data_format
 from tfconv.ops.reduction import Axes, reduce_mean
-from tfconv.ops.shaping import Size, extent, extents, reshape, squeeze
+from tfconv.ops.shaping import Size, as_sizes, extent, extents, reshape, squeeze
 from tfconv.ops.sources import TensorLike
 
 # Keras's default, for all four normalisations.
@@ -174,11 +174,15 @@ def _aligned(
 def _along(x: Tensor, axes: Sequence[int], values: Tensor, what: str) -> Tensor:
     """`values`, which span the ascending `axes` of `x`, shaped to broadcast against it."""
     expected = tuple(x.spec.shape[axis] for axis in axes)
+    listed = ", ".join(map(str, axes))
     if not compatible(values.spec.shape, expected):
         raise ShapeError(
             f"{what} has shape {list(values.spec.shape)}, but must be {list(expected)} to match "
-            f"axis {', '.join(map(str, axes))} of {list(x.spec.shape)}; check the layout"
+            f"axis {listed} of {list(x.spec.shape)}; check the layout"
         )
+    if not is_known((*values.spec.shape, *expected)):  # an extent of 1 would just broadcast
+        check = SameShape(what, f"axis {listed} of the input")
+        values = apply(check, [values, as_sizes([extent(x, axis) for axis in axes], what)]).output()
     spanned: dict[int, Size] = dict(zip(axes, extents(values), strict=True))
     sizes = [spanned.get(axis, 1) for axis in range(min(axes, default=x.ndim), x.ndim)]
     return values if len(sizes) == len(axes) else reshape(values, sizes)

@@ -9,11 +9,12 @@ from typing import Any
 import attrs
 import numpy as np
 
-from tfconv.graph.arrays import as_axis, as_integer, is_sequence
+from tfconv.graph.arrays import as_axis, as_count, as_integer, is_sequence
 from tfconv.graph.errors import ArgumentError, ArgumentTypeError, ShapeError
 from tfconv.graph.op import Op
 from tfconv.graph.spec import Shape, Spec
 from tfconv.graph.tensor import Node, Tensor, apply
+from tfconv.ops.arithmetic import maximum
 from tfconv.ops.array import as_tensor
 from tfconv.ops.folding import integers, moved
 from tfconv.ops.gather import gather, scatter_add
@@ -184,12 +185,13 @@ def split(
 def _part_sizes(splits: Any, whole: Size) -> list[Size]:
     what = "split: num_or_size_splits"
     if not is_sequence(splits):
-        count = as_integer(splits, what)
-        if count < 1:
-            raise ArgumentError(f"{what} must be at least 1, not {count}")
+        count = as_count(splits, what)
         return [whole // count] * count
     sizes = [size if isinstance(size, Tensor) else as_integer(size, what) for size in splits]
+    if [size for size in sizes if isinstance(size, int) and size < 0] not in ([], [-1]):
+        raise ShapeError(f"{what} {sizes} may have one -1 and no other negative")
     if -1 in sizes:
         rest = sizes.index(-1)
         sizes[rest] = whole - sum(sizes[:rest] + sizes[rest + 1 :])
-    return sizes
+    # Clamped, so that a negative size cannot make up for others that overshoot the total.
+    return [maximum(size, 0) if isinstance(size, Tensor) else size for size in sizes]

@@ -109,8 +109,7 @@ def _seed(y: Tensor, weight: Any) -> Tensor:
         if y.dtype.kind == "c":
             raise DTypeError(f"gradients: {y!r} is complex, so it needs grad_ys; or use tc.abs")
         return ones_like(y)
-    # A constant stands in for y, which might be a `jit` argument and so give way in dtype.
-    _, seed = of_one_dtype("gradients", {"ys": zeros_like(y), "grad_ys": weight})
+    _, seed = of_one_dtype("gradients", {"ys": y, "grad_ys": weight}, leader="ys")
     if not seed.ndim:
         return broadcast_to(seed, shape(y)) if y.ndim else seed
     if not compatible(seed.spec.shape, y.spec.shape):

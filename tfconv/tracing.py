@@ -78,7 +78,8 @@ def jit(function: Function | None = None, *, session: Session | None = None) -> 
 def _is_setting(value: object) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_setting, value))
-    return value is None or isinstance(value, int | float | str | enum.Enum)
+    is_number = isinstance(value, int | float) or type(value) is complex
+    return is_number or value is None or isinstance(value, str | enum.Enum)
 
 
 def _trace(

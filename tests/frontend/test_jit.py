@@ -62,3 +62,31 @@ def test_jitted_functions_compose(session):
     inner = tc.jit(lambda signal: tc.conv1D(signal, W), session=session)
     outer = tc.jit(lambda signal: inner(inner(signal)), session=session)
     np.testing.assert_array_equal(outer(X), inner(inner(X)))
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "expected"),
+    [
+        (lambda x: tc.leaky_relu(x, np.float64(0.5)), "float16", np.float16([-1, 0, 4])),
+        (
+            lambda x: tc.pad(x, [(0, 1)], constant_values=np.float64(0.5)),
+            "float32",
+            np.float32([-2, 0, 4, 0.5]),
+        ),
+        (
+            lambda x: tc.pad(x, [(0, 1)], constant_values=np.int64(7)),
+            "int8",
+            np.int8([-2, 0, 4, 7]),
+        ),
+        (lambda x: tc.clip(x, 0, 2.5), "int64", np.float64([0, 0, 2.5])),
+    ],
+)
+def test_an_argument_gives_what_its_array_would(session, function, dtype, expected):
+    x = np.array([-2, 0, 4], dtype)
+    for result in (tc.jit(function, session=session)(x), session.run(function(x))):
+        np.testing.assert_array_equal(result, expected, strict=True)
+
+
+def test_a_complex_number_is_as_weak_as_a_real_one(session):
+    result = tc.jit(tc.multiply, session=session)(np.complex64([2]), 1j)
+    np.testing.assert_array_equal(result, np.complex64([2j]), strict=True)

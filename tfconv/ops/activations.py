@@ -7,7 +7,7 @@ import math
 from tfconv.graph.arrays import as_axis
 from tfconv.graph.tensor import Tensor
 from tfconv.ops.arithmetic import equal, erfc, exp, log1p, sigmoid
-from tfconv.ops.array import as_floating, as_type, stop_gradient, widened
+from tfconv.ops.array import as_floating, as_type, of_one_dtype, stop_gradient, widened
 from tfconv.ops.elementwise import elementwise, where
 from tfconv.ops.reduction import reduce_max, reduce_sum
 from tfconv.ops.sources import TensorLike
@@ -25,8 +25,9 @@ def relu6(features: TensorLike, name: str | None = None) -> Tensor:
 
 def leaky_relu(features: TensorLike, alpha: TensorLike = 0.2, name: str | None = None) -> Tensor:
     """`features` where it is positive, and `alpha` times it elsewhere."""
-    x = as_floating(features, "leaky_relu: features")
-    return where(x > 0, x, x * alpha, name)
+    operands = {"features": as_floating(features, "leaky_relu: features"), "alpha": alpha}
+    x, slope = of_one_dtype("leaky_relu", operands, leader="features")
+    return where(x > 0, x, x * slope, name)
 
 
 def gelu(features: TensorLike, approximate: bool = False, name: str | None = None) -> Tensor:

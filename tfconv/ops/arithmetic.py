@@ -116,6 +116,8 @@ def clip(
     name: str | None = None,
 ) -> Tensor:
     """`x` limited to the range from `min` to `max`. None leaves that side open."""
+    bounds = {key: bound for key, bound in (("min", min), ("max", max)) if bound is not None}
+    x, *limits = of_one_dtype("clip", {"x": x, **bounds})
     if max is None:
-        return maximum(x, x if min is None else min, name)
-    return minimum(x if min is None else maximum(x, min), max, name)
+        return maximum(x, x if min is None else limits[0], name)
+    return minimum(x if min is None else maximum(x, limits[0]), limits[-1], name)

@@ -159,17 +159,23 @@ def widened(tensor: Tensor) -> Tensor:
     return cast(tensor, np.float32) if is_half(tensor.dtype) else tensor
 
 
-def of_one_dtype(kind: str, operands: Mapping[str, TensorLike]) -> list[Tensor]:
+def of_one_dtype(
+    kind: str, operands: Mapping[str, TensorLike], *, leader: str | None = None
+) -> list[Tensor]:
     """The named operands as tensors of a single dtype.
 
     Arrays take the dtype of the tensors beside them. With no tensor they promote as in NumPy,
-    where Python scalars are weak.
+    where Python scalars are weak. The `leader` counts as a tensor even if it is an array.
     """
     values = {
         name: value if isinstance(value, Tensor) else as_array(value, f"{kind}: {name}")
         for name, value in operands.items()
     }
-    fixed = {name: value.dtype for name, value in values.items() if not _acts_as_array(value)}
+    fixed = {
+        name: native(value.dtype)
+        for name, value in values.items()
+        if name == leader or not _acts_as_array(value)
+    }
     if len(set(fixed.values())) > 1:
         listed = " but ".join(f"{name} is {dtype}" for name, dtype in fixed.items())
         raise DTypeError(f"{kind}: {listed}; give the tensors one dtype with tc.cast")

@@ -94,7 +94,7 @@ def pad(
     if mode == "constant":
         # False is the zero that every dtype accepts.
         value = False if type(constant_values) is int and not constant_values else constant_values
-        x, fill = of_one_dtype("pad", {"tensor": x, "constant_values": value})
+        x, fill = of_one_dtype("pad", {"tensor": x, "constant_values": value}, leader="tensor")
         return apply(Pad(), [x, pads, fill], name).output()
     padded = x
     for axis, pair in enumerate(_pairs(pads.spec, x.spec)):

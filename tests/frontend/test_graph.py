@@ -80,6 +80,15 @@ def test_a_deep_graph_needs_no_recursion(session):
     assert session.run(y, {x: [3]}) == 3
 
 
+def test_a_deep_group_needs_no_recursion(session):
+    v = y = tc.variable(1.0)
+    for _ in range(5001):
+        y = -y
+    update, v = copy.deepcopy(pickle.loads(pickle.dumps((tc.group(tc.assign(v, y)), v))))
+    session.run(update)
+    assert session.run(v) == -1
+
+
 def test_a_bounded_cache_keeps_its_newest_entries():
     cache = BoundedCache(8)
     for key in range(100):

@@ -72,7 +72,10 @@ class Node:
 
     def __reduce__(self) -> tuple[Any, ...]:
         edges = [(tensor.node, tensor.index) for tensor in self.inputs]
-        return _restore_node, (self.op, edges, self.specs, self.name)
+        fields = (self.op, edges, self.specs, self.name)
+        if self.specs:  # `Tensor.__reduce__` has listed the nodes before it
+            return _restore_node, fields
+        return _restore_root, (ordered(tensor.node for tensor in self.inputs), *fields)
 
 
 class Tensor:
@@ -197,6 +200,11 @@ def _restore_node(
     op: Op, edges: list[tuple[Node, int]], specs: tuple[Spec, ...], name: str
 ) -> Node:
     return Node(op, tuple(node.output(index) for node, index in edges), specs, name)
+
+
+def _restore_root(_earlier: list[Node], *fields: Any) -> Node:
+    """A node with no outputs, such as a group, has no tensor to bring its graph along in order."""
+    return _restore_node(*fields)
 
 
 def _restore_tensor(nodes: list[Node], index: int) -> Tensor:

@@ -165,3 +165,20 @@ def test_matmul_transposes(session):
 def test_mistakes_are_explained(build, error, message):
     with pytest.raises(error, match=message):
         build(tc.placeholder("float32", [2, 3]))
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda x: tc.matmul(x, x, "name"), "matmul: transpose_a"),
+        (lambda x: tc.matmul(x, x, False, "name"), "matmul: transpose_b"),
+        (lambda x: tc.reduce_max(x, 0, "name"), "reduce_max: keepdims"),
+        (lambda x: tc.reduce_mean(x, 0, "name"), "reduce_mean: keepdims"),
+        (lambda x: tc.moments(x, 0, "name"), "moments: keepdims"),
+        (lambda x: tc.gelu(x, "none"), "gelu: approximate"),
+        (lambda x: tc.variable(x, None, "float32"), "variable: trainable"),
+    ],
+)
+def test_a_string_does_not_pass_for_a_flag(build, message):
+    with pytest.raises(tc.ArgumentTypeError, match=message):
+        build(np.eye(2))

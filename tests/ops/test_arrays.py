@@ -35,6 +35,7 @@ def test_indexing(session, key):
         (tc.identity, X),
         (lambda x: tc.transpose(x, [1, -1, 0]), X.transpose(1, 2, 0)),
         (lambda x: tc.expand_dims(x, [-1, 1]), X[:, None, ..., None]),
+        (lambda x: tc.expand_dims(x, np.array(1)), X[:, None]),
         (lambda x: tc.squeeze(x[:, :1], 1), X[:, 0]),
         (lambda x: tc.concat([x, X[:, :1], x], -2), np.concatenate([X, X[:, :1], X], 1)),
         (lambda x: tc.stack([x, -x], -1), np.stack([X, -X], -1)),

@@ -49,7 +49,7 @@ def as_amount(value: Any, what: str) -> float:
 
 
 def as_flag(value: Any, what: str) -> bool:
-    if not isinstance(value, int | np.bool_):
+    if not isinstance(value, int | np.integer | np.bool_):
         raise ArgumentTypeError(f"{what} must be True or False, not {value!r}")
     return bool(value)
 

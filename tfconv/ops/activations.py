@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from tfconv.graph.arrays import as_axis
+from tfconv.graph.arrays import as_axis, as_flag
 from tfconv.graph.tensor import Tensor
 from tfconv.ops.arithmetic import equal, erfc, exp, log1p, sigmoid
 from tfconv.ops.array import as_floating, as_type, of_one_dtype, stop_gradient, widened
@@ -35,7 +35,7 @@ def gelu(features: TensorLike, approximate: bool = False, name: str | None = Non
     tensor = as_floating(features, "gelu: features")
     x = widened(tensor)
     # erfc(-z) is 1 + erf(z), and sigmoid(2z) is (1 + tanh(z)) / 2, without their cancellation.
-    if approximate:
+    if as_flag(approximate, "gelu: approximate"):
         gate = sigmoid(x * (1 + 0.044715 * (x * x)) * math.sqrt(8 / math.pi))
     else:
         gate = 0.5 * erfc(x * -math.sqrt(0.5))

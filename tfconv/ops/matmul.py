@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
+from tfconv.graph.arrays import as_flag
 from tfconv.graph.dtypes import is_half
 from tfconv.graph.errors import ShapeError
 from tfconv.graph.op import Op
@@ -73,7 +74,10 @@ def matmul(
         raise ShapeError(
             f"matmul: a is {left.spec} and b is {right.spec}, but neither may be a scalar; use *"
         )
-    op = MatMul(bool(transpose_a) and left.ndim > 1, bool(transpose_b) and right.ndim > 1)
+    op = MatMul(
+        as_flag(transpose_a, "matmul: transpose_a") and left.ndim > 1,
+        as_flag(transpose_b, "matmul: transpose_b") and right.ndim > 1,
+    )
     added = []
     if left.ndim == 1:
         left = expand_dims(left, 0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from tfconv.graph.arrays import as_axes, as_integer
+from tfconv.graph.arrays import as_axes, as_flag, as_integer
 from tfconv.graph.errors import ArgumentError, ShapeError
 from tfconv.graph.spec import compatible, is_known
 from tfconv.graph.tensor import Tensor, apply
@@ -39,7 +39,7 @@ def moments(
     tensor = as_floating(x, "moments: x")
     reduced = as_axes(axes, tensor.ndim, "moments: axes")
     _, mean, variance = _centred(tensor, reduced)
-    if not keepdims:
+    if not as_flag(keepdims, "moments: keepdims"):
         mean, variance = squeeze(mean, reduced), squeeze(variance, reduced)
     return (
         as_type(mean, tensor.dtype, name and f"{name}/mean"),

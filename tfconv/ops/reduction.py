@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from tfconv.graph.arrays import as_axes
+from tfconv.graph.arrays import as_axes, as_flag
 from tfconv.graph.dtypes import accumulator_dtype
 from tfconv.graph.op import Op
 from tfconv.graph.spec import Spec, is_known
@@ -80,7 +80,8 @@ class Reduce(Op):
 
 def _reduce(function: str, x: Tensor, axis: Axes, keepdims: bool, name: str | None) -> Tensor:
     axes = tuple(sorted(as_axes(axis, x.ndim, f"reduce_{function}: axis")))
-    return apply(Reduce(function, axes, bool(keepdims)), [x], name).output()
+    op = Reduce(function, axes, as_flag(keepdims, f"reduce_{function}: keepdims"))
+    return apply(op, [x], name).output()
 
 
 def reduce_sum(
@@ -101,7 +102,7 @@ def reduce_mean(
     if x.dtype.kind in "biu":
         x = cast(x, np.float64)
     axes = as_axes(axis, x.ndim, "reduce_mean: axis")
-    total = reduce_sum(widened(x), axes, keepdims)
+    total = reduce_sum(widened(x), axes, as_flag(keepdims, "reduce_mean: keepdims"))
     count = math.prod(extent(x, index) for index in axes)
     divisor = cast(count, total.dtype) if isinstance(count, Tensor) else count
     return as_type(total / divisor, x.dtype, name)

@@ -120,7 +120,7 @@ def identity(input: TensorLike, name: str | None = None) -> Tensor:
 def expand_dims(input: TensorLike, axis: int | Sequence[int], name: str | None = None) -> Tensor:
     """Inserts axes of extent 1, at the positions that they have in the result."""
     x = as_tensor(input, "expand_dims: input")
-    new = list(axis) if isinstance(axis, Sequence | np.ndarray) else [axis]
+    new: Any = axis if is_sequence(axis) else [axis]
     sizes = extents(x)
     for position in sorted(as_axes(new, x.ndim + len(new), "expand_dims: axis")):
         sizes.insert(position, 1)

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import attrs
 import numpy as np
 
+from tfconv.graph.arrays import as_flag
 from tfconv.graph.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from tfconv.graph.nesting import flatten
 from tfconv.graph.op import Effect, Op
@@ -83,7 +84,8 @@ def variable(initial: TensorLike, name: str | None = None, trainable: bool = Tru
             f"variable: initial has shape {list(tensor.spec.shape)}, but every extent of a "
             "variable must be known; start it from an array"
         )
-    return apply(Variable(tensor, bool(trainable)), name=name).output()
+    op = Variable(tensor, as_flag(trainable, "variable: trainable"))
+    return apply(op, name=name).output()
 
 
 def assign(variable: Tensor, value: TensorLike, name: str | None = None) -> Tensor:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import abc
 import enum
+import functools
+import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
@@ -38,7 +40,7 @@ class Op(abc.ABC):
     @property
     def kind(self) -> str:
         """What users call this op, for names and messages."""
-        return type(self).__name__.lower()
+        return _snake_case(type(self).__name__)
 
     @abc.abstractmethod
     def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
@@ -67,3 +69,8 @@ class Op(abc.ABC):
             f"gradients: {node.name!r} comes from {self.kind}, which has no gradient; "
             "wrap it in tc.stop_gradient to treat it as a constant"
         )
+
+
+@functools.lru_cache
+def _snake_case(name: str) -> str:
+    return re.sub("(?<=.)(?=[A-Z])", "_", name).lower()

@@ -88,10 +88,6 @@ class Passthrough(Op):
 class StopGradient(Passthrough):
     differentiable = False
 
-    @property
-    def kind(self) -> str:
-        return "stop_gradient"
-
 
 @attrs.frozen
 class SameShape(Passthrough):
@@ -101,10 +97,6 @@ class SameShape(Passthrough):
     other: str
 
     size_operands = (1,)
-
-    @property
-    def kind(self) -> str:
-        return "same_shape"
 
     def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
         given, expected = operands[0].shape, sizes_of(operands[1], self.what)

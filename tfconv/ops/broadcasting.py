@@ -51,10 +51,6 @@ class BroadcastTo(Op):
 
     size_operands = (1,)
 
-    @property
-    def kind(self) -> str:
-        return "broadcast_to"
-
     def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
         x, sizes = operands[0], sizes_of(operands[1], "broadcast_to: shape")
         _check_expands(self.kind, x.shape, sizes)
@@ -76,10 +72,6 @@ class SumTo(Op):
     """
 
     size_operands = (1,)
-
-    @property
-    def kind(self) -> str:
-        return "sum_to"
 
     @staticmethod
     def axes(source: Sequence[int], target: Sequence[int]) -> tuple[int, ...]:

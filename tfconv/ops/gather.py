@@ -72,10 +72,6 @@ class ScatterAdd(Op):
 
     size_operands = (2,)
 
-    @property
-    def kind(self) -> str:
-        return "scatter_add"
-
     def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
         updates, indices, sizes = *operands[:2], sizes_of(operands[2], "scatter_add: shape")
         expected = _gathered_shape(sizes, indices, self.axis)

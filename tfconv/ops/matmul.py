@@ -27,6 +27,10 @@ class MatMul(Op):
     transpose_a: bool = False
     transpose_b: bool = False
 
+    @property
+    def kind(self) -> str:
+        return "matmul"
+
     def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
         a, b = (operand.shape for operand in operands)
         rows, depth_a = a[:-3:-1] if self.transpose_a else a[-2:]

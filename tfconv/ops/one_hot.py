@@ -23,10 +23,6 @@ class OneHot(Op):
     size_operands = (1,)
     differentiable = False
 
-    @property
-    def kind(self) -> str:
-        return "one_hot"
-
     def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
         shape, classes = operands[0].shape, sizes_of(operands[1], self.loss)
         return (Spec(np.dtype(bool), (*shape[: self.axis], *classes, *shape[self.axis :])),)

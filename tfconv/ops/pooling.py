@@ -116,10 +116,6 @@ class PoolOp(Op):
 
 @attrs.frozen
 class MaxPool(PoolOp):
-    @property
-    def kind(self) -> str:
-        return "max_pool"
-
     def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
         (x,) = operands
         if x.dtype.kind == "c":
@@ -136,10 +132,6 @@ class MaxPool(PoolOp):
 @attrs.frozen
 class MaxPoolGradient(PoolOp):
     """(x, dy) -> dx: adds each cell of dy to its window's winner."""
-
-    @property
-    def kind(self) -> str:
-        return "max_pool_gradient"
 
     def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
         x, dy = operands
@@ -161,10 +153,6 @@ class MaxPoolGradient(PoolOp):
 @attrs.frozen
 class MaxPoolSelect(PoolOp):
     """(x, v) -> the cell of v at each window's winner: the adjoint of `MaxPoolGradient`."""
-
-    @property
-    def kind(self) -> str:
-        return "max_pool_select"
 
     def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
         x, values = operands

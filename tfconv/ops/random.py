@@ -49,10 +49,6 @@ class RandomUniform(Op):
     size_operands = (0,)
     differentiable = False
 
-    @property
-    def kind(self) -> str:
-        return "random_uniform"
-
     def key(self, step: int) -> int:
         """The seed of one step's generator, whose output i makes cell i."""
         return int(splitmix64(self.seed, np.array([step], np.uint64))[0])

@@ -103,10 +103,6 @@ class Recurrence(Recurrent):
 class LstmBackprop(Recurrent):
     """(gates, u, final dh, final dc, lengths, p, each step's earlier c, dy) -> (dz, dh, dc)."""
 
-    @property
-    def kind(self) -> str:
-        return "lstm_backprop"
-
     def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
         return tuple(Spec(*operands[n][:2]) for n in (0, 2, 3))
 

@@ -85,10 +85,6 @@ class WindowPads(Table):
     stride: int
     dilation: int
 
-    @property
-    def kind(self) -> str:
-        return "window_pads"
-
     def length(self, sizes: Sequence[int]) -> int:
         return 2
 

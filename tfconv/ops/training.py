@@ -25,10 +25,6 @@ class InTraining(Passthrough):
 
     momentum: float = 0.0
 
-    @property
-    def kind(self) -> str:
-        return "in_training"
-
 
 def in_training(
     result: Tensor, in_inference: Tensor, statistics: Mapping[Tensor, Tensor] | None = None,

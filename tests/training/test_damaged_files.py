@@ -49,6 +49,10 @@ def sequence(*steps):
     return {"layer": "Sequential", "settings": {"layers": steps}}
 
 
+def nested(levels, innermost):
+    return functools.reduce(lambda inner, _: sequence(inner), range(levels), innermost)
+
+
 def doubling(levels):
     return functools.reduce(
         lambda inner, n: sequence(inner, {"same_as": n}), range(levels), sequence()
@@ -62,7 +66,9 @@ def doubling(levels):
         ({"layer": "LSTM", "settings": {"hidden": 1, "layers": 2**62}}, "20000 layers"),
         (sequence({"function": "split", "settings": {"num_or_size_splits": 2**25}}), "20000"),
         ({"layer": "Dense", "settings": {"features": 2**31}}, "features in all"),
-        (functools.reduce(lambda inner, _: sequence(inner), range(280), sequence()), "too deeply"),
+        (nested(280, sequence()), "too deeply"),
+        (nested(100, sequence()), "too deeply"),
+        (sequence(nested(60, sequence()), nested(60, {"same_as": 60})), "too deeply"),
         ({"function": "relu", "settings": {}}, "does not describe a layer"),
     ],
 )
@@ -70,6 +76,15 @@ def test_an_absurd_layer_is_refused(path, layer, message):
     saving.FORMAT.write(path, {}, {"layer": layer, "input": ["float32", [1, 1, 1]]})
     with pytest.raises(files.InvalidFileError, match=message):
         nn.load(path)
+
+
+def test_the_deepest_layer_that_is_saved_loads(path):
+    layer = functools.reduce(lambda inner, _: nn.Sequential([inner]), range(100), tc.relu)
+    with pytest.raises(tc.ArgumentError, match="too deeply"):
+        nn.save(layer, path, weights=False)
+    layer[0](np.ones(2))
+    nn.save(layer[0], path, weights=False)
+    assert nn.load(path).is_built
 
 
 def test_a_layer_that_would_not_load_is_not_saved(path):
@@ -120,8 +135,9 @@ def test_a_refused_checkpoint_changes_neither_session_nor_optimizer(path, step, 
 def test_a_save_that_runs_out_of_room_leaves_only_the_earlier_file(path, kind):
     import resource
 
-    from tfconv.interop import onnx
-
+    onnx = (
+        pytest.importorskip("tfconv.interop.onnx", exc_type=ImportError) if kind == "onnx" else None
+    )
     session, layer, x = tc.Session("numpy"), nn.Dense(1000), tc.placeholder("float32", [1, 1000])
     y = layer(x)
     save = {

@@ -27,6 +27,8 @@ _REPEAT_SETTINGS = ("layers", "num_or_size_splits")
 # Building a layer makes a bias with a value for each of these.
 _MOST_FEATURES = 2**26
 _FEATURE_SETTINGS = ("features", "hidden", "channel_multiplier")
+# Of layers and lists inside each other. Building recurses, and this fits any Python's stack.
+_MOST_LEVELS = 200
 
 _LAYERS: dict[str, type[Layer]] = {
     kind.__name__: kind
@@ -54,7 +56,7 @@ def save(
     values = session_or_default(session).read(list(variables.values())) if weights else []
     spec = layer.built.first_input
     details = {"layer": _described(layer, []), "input": spec and [spec.dtype.name, spec.shape]}
-    _measured(details["layer"], {})
+    _checked_size(details["layer"], {})
     FORMAT.write(path, dict(zip(variables, values, strict=True)), details)
 
 
@@ -62,7 +64,7 @@ def load(path: PathLike) -> Layer:
     """The saved layer. Its variables start from the saved weights, or else as a new layer's do."""
     arrays, details = FORMAT.read(path)
     try:
-        _measured(details["layer"], {})
+        _checked_size(details["layer"], {})
         if not isinstance(layer := _restored(details["layer"], []), Layer):
             raise TypeError(f"it holds a {type(layer).__name__}")
         parts = dict(layer.walk())
@@ -71,8 +73,6 @@ def load(path: PathLike) -> Layer:
             parts[owner].built.presets[name] = array
         if details["input"]:
             layer(tc.placeholder(*details["input"]))
-    except RecursionError:
-        raise InvalidFileError(f"{path} has layers that are nested too deeply") from None
     except MemoryError as error:
         raise tc.OutOfMemoryError(f"{path} describes a layer that is too large: {error}") from None
     except (tc.Error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -125,23 +125,35 @@ def _settings(layer: Layer) -> dict[str, Any]:
 class _Size(NamedTuple):
     steps: int = 0
     features: int = 0
+    levels: int = 0
 
 
-def _measured(value: Any, seen: dict[int, _Size]) -> _Size:
-    """What building a description takes, with a shared layer counted at each use. It is bounded."""
-    if isinstance(value, list):
-        parts = [_measured(item, seen) for item in value]
-    elif not isinstance(value, dict) or "enum" in value:
+def _checked_size(value: Any, seen: dict[int, _Size], depth: int = 0) -> _Size:
+    """What building a description takes, with a shared layer counted at each use."""
+    if not isinstance(value, list | dict) or (isinstance(value, dict) and "enum" in value):
         return _Size()
-    elif "same_as" in value:
-        return seen[value["same_as"]]
+    shared = seen[value["same_as"]] if isinstance(value, dict) and "same_as" in value else None
+    if depth + (shared.levels if shared else 1) > _MOST_LEVELS:
+        raise tc.ArgumentError(
+            f"the layers are nested too deeply: a layer's file holds at most {_MOST_LEVELS} levels "
+            "of layers and lists; a checkpoint has no such limit"
+        )
+    if shared:
+        return shared
+    if isinstance(value, list):
+        parts = [_checked_size(item, seen, depth + 1) for item in value]
     else:
         settings = value["settings"]
         counts = {name: max(each, 0) for name, each in settings.items() if isinstance(each, int)}
         copies = max(1, *(counts.get(name, 0) for name in _REPEAT_SETTINGS))
         features = sum(counts.get(name, 0) for name in _FEATURE_SETTINGS)
-        parts = [_Size(copies, copies * features), _measured(list(settings.values()), seen)]
-    size = _Size(sum(part.steps for part in parts), sum(part.features for part in parts))
+        parts = [_checked_size(each, seen, depth + 1) for each in settings.values()]
+        parts.append(_Size(copies, copies * features))
+    size = _Size(
+        sum(part.steps for part in parts),
+        sum(part.features for part in parts),
+        1 + max((part.levels for part in parts), default=0),
+    )
     if size.steps > _MOST_STEPS or size.features > _MOST_FEATURES:
         raise tc.ArgumentError(
             f"a layer's file holds at most {_MOST_STEPS} layers and functions, with "

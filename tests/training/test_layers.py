@@ -210,6 +210,11 @@ def twice(layer, *inputs):
         (lambda: nn.Convolution(weights=W, layout="OIHW")(X), "layout"),
         (lambda: nn.Convolution(weights=W, bias=B[:2])(X), "bias"),
         (lambda: nn.Convolution(4), "kernel_size"),
+        (lambda: nn.Convolution(4, 1, transposed="no"), "transposed"),
+        (lambda: nn.Convolution(4, 1, storage=8), "storage"),
+        (lambda: nn.Convolution(4, fully_connected=True, padding=(0, 1))(X), "padded"),
+        (lambda: nn.Convolution(4, fully_connected=True, padding="SAME")(X), "padded"),
+        (lambda: nn.LSTM(4, bidirectional="no"), "bidirectional"),
         (lambda: nn.Convolution(weights=W * np.inf, storage="uint8"), "quantised"),
         (lambda: nn.Dense(2)(tc.placeholder("float32", [3, None])), "must be known"),
         (lambda: nn.Dense(0), "features"),
@@ -241,3 +246,30 @@ def test_a_transposed_layer_takes_any_size_that_its_stride_allows(session):
     y = layer(X, output_shape=[2, 13, 12, 2])
     assert y.shape == (2, 13, 12, 2)
     assert session.run(layer.gradients(X, y).data).shape == X.shape
+
+
+@pytest.mark.parametrize("padding", ["Valid", 0, (0, 0), np.zeros((2, 2), int)], ids=str)
+def test_a_fully_connected_layer_takes_any_spelling_of_no_padding(padding):
+    assert nn.Convolution(3, fully_connected=True, padding=padding)(X).shape == (2, 1, 1, 3)
+
+
+def test_two_variables_cannot_have_one_path():
+    inner = nn.Sequential([nn.Dense(4, name="b")], name="a")
+    with pytest.raises(tc.ArgumentError, match="a/b/weights"):
+        nn.Sequential([inner, nn.Dense(4, name="a/b")])(X)
+
+
+@pytest.mark.parametrize("arrange", [lambda y: (None, y), lambda y: (3, y), lambda y: ()])
+def test_a_layer_may_return_more_than_tensors(arrange):
+    class Arranging(nn.Layer):
+        def forward(self, x, training):
+            return arrange(x * self.variable("gain", np.float32(1)))
+
+    layer = Arranging()
+    assert isinstance(layer(X), tuple)
+    assert layer.is_built
+
+
+def test_a_bad_option_is_not_blamed_on_imported_weights():
+    with pytest.raises(tc.ArgumentError, match=r"^LSTM: dropout"):
+        nn.LSTM.from_keras([np.ones((2, 8))] * 2, dropout=2)

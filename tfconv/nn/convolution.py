@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tfconv.autodiff import gradients
-from tfconv.graph.arrays import as_array, as_choice, as_count, conform
+from tfconv.graph.arrays import as_array, as_choice, as_count, as_dtype, as_flag, conform
 from tfconv.graph.errors import ArgumentError, ArgumentTypeError, ShapeError
 from tfconv.graph.spec import compatible
 from tfconv.graph.tensor import Tensor
@@ -22,7 +22,14 @@ from tfconv.nn.quantization import BY_RANGE, BY_TABLE, Quantized, dequantized
 from tfconv.ops.array import as_floating, as_type, of_one_dtype, widened
 from tfconv.ops.builders import conv, conv_transpose
 from tfconv.ops.normalization import bias_add, channel_axis
-from tfconv.ops.options import DataFormat, Padding, PaddingLike, parse_data_format, parse_steps
+from tfconv.ops.options import (
+    DataFormat,
+    Padding,
+    PaddingLike,
+    parse_data_format,
+    parse_padding,
+    parse_steps,
+)
 from tfconv.ops.pooling import spatial_rank
 from tfconv.ops.shaping import extents, transpose
 from tfconv.ops.sources import TensorLike
@@ -81,8 +88,10 @@ class Convolution(Layer):
     channel_multiplier: int | None = setting(
         as_count, "Convolution: channel_multiplier", default=None, kw_only=True
     )
-    transposed: bool = attrs.field(default=False, kw_only=True, converter=bool)
-    fully_connected: bool = attrs.field(default=False, kw_only=True, converter=bool)
+    transposed: bool = setting(as_flag, "Convolution: transposed", default=False, kw_only=True)
+    fully_connected: bool = setting(
+        as_flag, "Convolution: fully_connected", default=False, kw_only=True
+    )
     weights: Source | None = attrs.field(default=None, kw_only=True, repr=False)
     bias: bool | Source | None = attrs.field(default=True, kw_only=True, repr=False)
     layout: str = attrs.field(default="HWIO", kw_only=True)
@@ -94,16 +103,13 @@ class Convolution(Layer):
     def __attrs_post_init__(self) -> None:
         self.layout = as_choice(self.layout, _LAYOUTS, "Convolution: layout").upper()
         if self.storage is not None:
-            word = self.storage if isinstance(self.storage, str) else np.dtype(self.storage).name
-            self.storage = as_choice(word, _STORAGES, "Convolution: storage")
+            given, what = self.storage, "Convolution: storage"
+            word = given if isinstance(given, str) else as_dtype(given, what).name
+            self.storage = as_choice(word, _STORAGES, what)
         if self.channel_multiplier and self.groups > 1:
             raise ArgumentError("Convolution: a channel_multiplier sets the groups; give only one")
-        if self.fully_connected and (
-            self.transposed or self.padding not in (Padding.VALID, "VALID", "valid", 0)
-        ):
-            raise ArgumentError(
-                "Convolution: a fully connected one is neither padded nor transposed"
-            )
+        if self.fully_connected and self.transposed:
+            raise ArgumentError("Convolution: a fully connected one cannot be transposed")
         self._given = self._read(self.weights, self.bias)
         if "weights" in self._given:
             *taps, inputs, outputs = self._given["weights"].shape
@@ -138,7 +144,9 @@ class Convolution(Layer):
         source = widened(narrow)
         weights, bias = self._parameters(source.dtype)
         y = self._apply(source, weights, bias, extents(dy))
-        dx, dw, *db = gradients(y, [source, weights, *[bias] * (bias is not None)], widened(dy))
+        dx, dw, *db = gradients(
+            y, [source, weights, *([] if bias is None else [bias])], widened(dy)
+        )
         data = None if wanted == "weights" else as_type(dx, narrow.dtype)
         if wanted == "data":
             return ConvolutionGradients(data, None, None)
@@ -169,7 +177,9 @@ class Convolution(Layer):
         self._check_built("export")
         stored = self.built.variables["weights"].dtype
         weights, bias = self._parameters(np.promote_types(stored, np.float32))
-        exported, *others = session.run([self._in_layout(weights), *[bias] * (bias is not None)])
+        exported, *others = session.run(
+            [self._in_layout(weights), *([] if bias is None else [bias])]
+        )
         return exported, others[0] if others else None
 
     def _check_built(self, method: str) -> None:
@@ -194,7 +204,7 @@ class Convolution(Layer):
             values["bias"] = as_array(bias, "Convolution: bias")
         return {name: np.array(value) for name, value in values.items()}
 
-    def _stored(self, weights: Values, *, is_hwio: bool = False) -> dict[str, Any]:
+    def _stored(self, weights: Values) -> dict[str, Any]:
         given = (
             weights if isinstance(weights, Quantized) else as_array(weights, "Convolution: weights")
         )
@@ -204,7 +214,7 @@ class Convolution(Layer):
                 f"Convolution: weights have shape {list(shape)}, but need taps and both channel "
                 f"axes, laid out as {self.layout}"
             )
-        given = given if is_hwio else given.transpose(self._to_hwio(len(shape)))
+        given = given.transpose(self._to_hwio(len(shape)))
         if isinstance(given, Quantized):
             if self.storage not in (None, given.storage):
                 raise ArgumentError(
@@ -234,13 +244,20 @@ class Convolution(Layer):
             taps = tuple(self.known_extent(x, axis, "extent") for axis in spatial)
         else:
             taps = parse_steps("Convolution: kernel_size", self.kernel_size, rank, layout)
-        if self.fully_connected and not compatible(taps, tuple(layout.split(x.spec.shape)[1])):
+        if self.fully_connected:
+            self._check_covers(x, taps, layout)
+        depth, width = (features, inputs) if self.transposed else (inputs, features)
+        return (*taps, depth // groups, width), features
+
+    def _check_covers(self, x: Tensor, taps: Shape, layout: DataFormat) -> None:
+        padding = parse_padding("Convolution", self.padding, None, len(taps), layout)
+        if padding not in (Padding.VALID, ((0, 0),) * len(taps)):
+            raise ArgumentError("Convolution: a fully connected one cannot be padded")
+        if not compatible(taps, tuple(layout.split(x.spec.shape)[1])):
             raise ShapeError(
                 f"Convolution: a fully connected kernel of {list(taps)} does not cover x "
                 f"{list(x.spec.shape)}"
             )
-        depth, width = (features, inputs) if self.transposed else (inputs, features)
-        return (*taps, depth // groups, width), features
 
     def _make_variables(self, x: Tensor) -> None:
         (shape, features), wide = self._sizes(x), weights_dtype(x)
@@ -253,10 +270,13 @@ class Convolution(Layer):
         if "weights" not in initial:
             taps = math.prod(shape[:-2])
             groups = features // self.channel_multiplier if self.channel_multiplier else self.groups
-            fans = (taps * shape[-2], taps * shape[-1] / groups)[:: -1 if self.transposed else 1]
-            drawn = self.draw(self.initializer, shape, dtype, (fans[0], fans[1]))
-            stored = is_quantized and self._stored(drawn.op.evaluate()[0], is_hwio=True)
-            initial |= stored or {"weights": drawn}
+            depth, width = taps * shape[-2], taps * shape[-1] / groups
+            fans = (width, depth) if self.transposed else (depth, width)
+            drawn = self.draw(self.initializer, shape, dtype, fans)
+            if self.storage in (BY_RANGE, BY_TABLE):
+                initial |= Quantized.of(drawn.op.evaluate()[0], self.storage).arrays()
+            else:
+                initial["weights"] = drawn
         for name, expected, wanted in (("weights", shape, dtype), ("bias", (features,), wide)):
             if isinstance(value := initial.get(name), np.ndarray):
                 if value.shape != expected:

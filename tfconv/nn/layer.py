@@ -107,10 +107,10 @@ class Layer(abc.ABC):
             raise
         finally:
             _scope.reset(token)
-        results = flatten(result)
-        self.built.record(tensor, results[0])
+        results = [each for each in flatten(result) if isinstance(each, Tensor)]
+        self.built.record(tensor, results[0] if results else tensor)
         if outer is None:
-            made = [each for each in results if isinstance(each, Tensor) and each is not tensor]
+            made = [each for each in results if each is not tensor]
             variables_behind.update(dict.fromkeys(made, self.variables))
         return result
 
@@ -135,7 +135,13 @@ class Layer(abc.ABC):
         for path, layer in self.walk():
             for name, variable in layer.built.variables.items():
                 paths.setdefault(variable, joined(path, name))
-        return {path: variable for variable, path in paths.items()}
+        variables: dict[str, Tensor] = {}
+        for variable, path in paths.items():
+            if variables.setdefault(path, variable) is not variable:
+                raise ArgumentError(
+                    f"{type(self).__name__}: two variables have the path {path!r}; rename a layer"
+                )
+        return variables
 
     def variable(self, name: str, initial: TensorLike, trainable: bool = True) -> Tensor:
         """In `forward`: this layer's variable of that name, which the first call makes."""

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import tfconv as tc
-from tfconv.graph.arrays import as_array, as_count, as_fraction, as_integer
+from tfconv.graph.arrays import as_array, as_count, as_flag, as_fraction, as_integer
 from tfconv.graph.tensor import Tensor, apply
 from tfconv.nn.basic import Dropout
 from tfconv.nn.fields import setting
@@ -50,12 +50,12 @@ class LSTM(Layer):
 
     hidden: int = setting(as_count, "LSTM: hidden")
     layers: int = setting(as_count, "LSTM: layers", default=1)
-    bidirectional: bool = attrs.field(default=False, kw_only=True, converter=bool)
-    batch_first: bool = attrs.field(default=True, kw_only=True, converter=bool)
-    return_sequences: bool = attrs.field(default=True, kw_only=True, converter=bool)
-    return_state: bool = attrs.field(default=False, kw_only=True, converter=bool)
+    bidirectional: bool = setting(as_flag, "LSTM: bidirectional", default=False, kw_only=True)
+    batch_first: bool = setting(as_flag, "LSTM: batch_first", default=True, kw_only=True)
+    return_sequences: bool = setting(as_flag, "LSTM: return_sequences", default=True, kw_only=True)
+    return_state: bool = setting(as_flag, "LSTM: return_state", default=False, kw_only=True)
     dropout: float = setting(as_fraction, "LSTM: dropout", default=0.0, kw_only=True)
-    bias: bool = attrs.field(default=True, kw_only=True, converter=bool)
+    bias: bool = setting(as_flag, "LSTM: bias", default=True, kw_only=True)
     peepholes: int = setting(_as_peepholes, "LSTM: peepholes", default=False, kw_only=True)
     initializer: Initializer = attrs.field(
         default="glorot_uniform", kw_only=True, converter=as_initializer
@@ -117,6 +117,8 @@ class LSTM(Layer):
                     raise ValueError(f"layer {number} does not read the last; check bidirectional")
                 gates = [each.reshape(*each.shape[:-1], len(GATES), layer.hidden) for each in own]
                 layer._given[f"l{number}_{kind}"] = np.stack(gates, -3)
+        except tc.ArgumentError:  # an option's, not the weights'
+            raise
         except ValueError as error:
             shapes = [list(array.shape) for array in arrays]
             raise tc.ShapeError(f"LSTM: weights of shapes {shapes} do not fit: {error}") from None

@@ -175,3 +175,8 @@ def test_a_save_keeps_links_and_permissions(path):
     graph.restore(path)
     with pytest.raises(FileNotFoundError, match="absent'"):
         graph.save(path.with_name("absent") / "file")
+
+
+def test_an_optimizer_of_the_wrong_type_is_named(tmp_path):
+    with pytest.raises(tc.ArgumentTypeError, match="optimizer"):
+        train.save_checkpoint(tmp_path / "file", tc.Session("numpy"), tc.variable(1.0), train.Adam)

@@ -273,3 +273,34 @@ def test_an_empty_batch_leaves_the_model_as_it_was():
 def test_a_bad_learning_rate_is_refused(rate):
     with pytest.raises(tc.ArgumentError, match="at least 0"):
         Classifier.build().graph(momentum()).learning_rate = rate
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_fit_weights_a_batch_by_its_samples_whichever_feed_comes_first(order):
+    x, gains = tc.placeholder("float32", [None, 2], "x"), tc.placeholder("float32", [2], "gains")
+    loss = tc.variable(np.float32(1)) * tc.reduce_mean(x * gains)
+    graph = train.TrainingGraph([x, gains], loss=loss, optimizer=train.SGD(0))
+    batches = [
+        dict([("x", values), ("gains", [1, 1])][::order]) for values in ([[0, 0]] * 3, [[4, 4]])
+    ]
+    history = graph.fit(batches, validation=batches, progress=False)
+    assert history == {"loss": [1], "validation_loss": [1]}
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda built, graph, array: graph.step(batch(), array),
+        lambda built, graph, array: graph.gradient(output_gradients=array),
+        lambda built, graph, array: graph.update(array),
+        lambda built, graph, array: built.graph(constants=array),
+        lambda built, graph, array: built.graph(trainable_inputs=array),
+    ],
+)
+def test_an_array_in_place_of_a_dict_is_named(call):
+    built = Classifier.build()
+    graph = built.graph(momentum())
+    graph.forward(batch())
+    graph.gradient()
+    with pytest.raises(tc.ArgumentTypeError, match="must be a dict"):
+        call(built, graph, np.ones((8, 3)))

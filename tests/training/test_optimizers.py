@@ -96,6 +96,7 @@ def test_the_haskell_regression():
         ({"clip_global_norm": 6.5}, [1.5, 2, -6]),
         ({"clip_global_norm": 1, "global_norm": 4}, [0.75, 1, -3]),
         ({"clip_global_norm": 100}, [3, 4, -12]),
+        *(({key: np.inf}, [3, 4, -12]) for key in ("clip_value", "clip_norm", "clip_global_norm")),
     ],
 )
 def test_it_clips_then_rescales_then_regularises(options, expected):
@@ -159,6 +160,9 @@ def test_an_update_is_one_pass_in_place():
     [
         (functools.partial(train.SGD, -1), "learning_rate"),
         (functools.partial(train.SGD, momentum=1), "momentum"),
+        (functools.partial(train.SGD, nesterov="no"), "nesterov"),
+        (functools.partial(train.Adam, amsgrad="no"), "amsgrad"),
+        (functools.partial(train.RMSProp, centered="no"), "centered"),
         (functools.partial(train.Adam, clip_value=1, clip_norm=1), "only one"),
         (functools.partial(train.Adam, clip_value=(1, 0)), "rising"),
         (functools.partial(train.Adam, global_norm=1), "clip_global_norm"),

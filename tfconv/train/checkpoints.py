@@ -84,6 +84,8 @@ def _contents(
 ) -> dict[str, Tensor]:
     if not isinstance(session, Session):
         raise ArgumentTypeError(f"a checkpoint's session must be a tc.Session, not {session!r}")
+    if not isinstance(optimizer, Optimizer | None):
+        raise ArgumentTypeError(f"a checkpoint's optimizer must be an Optimizer, not {optimizer!r}")
     if not named:
         raise ArgumentError("the model for a checkpoint has no variables")
     state = optimizer.state(named) if optimizer else {}

@@ -21,7 +21,9 @@ from tfconv.train.wiring import Wiring
 Feeds = Mapping[Any, ArrayLike]
 
 
-def by_tensor(named: Mapping[str, Tensor], values: Feeds, what: str) -> dict[Tensor, Any]:
+def by_tensor(named: Mapping[str, Tensor], values: Feeds | None, what: str) -> dict[Tensor, Any]:
+    if values is None:
+        return {}
     if not isinstance(values, Mapping):
         raise tc.ArgumentTypeError(f"{what} must be a dict with some of the keys {list(named)}")
     for key in values:
@@ -31,20 +33,20 @@ def by_tensor(named: Mapping[str, Tensor], values: Feeds, what: str) -> dict[Ten
 
 
 def fed_tensors(wiring: Wiring, feeds: Feeds | None) -> dict[Tensor, Any]:
-    return by_tensor(wiring.feeds, {} if feeds is None else feeds, "feeds")
+    return by_tensor(wiring.feeds, feeds, "feeds")
 
 
 def seeds_for(wiring: Wiring, gradients: Feeds | None) -> tuple[frozenset[str], dict[Tensor, Any]]:
     """The names of the results that are given gradients, and the feeds for those."""
-    names = {tensor: name for name, tensor in wiring.results.items()}
-    given: dict[Any, Any] = {
-        names.get(wiring.copies.get(k, k), k): v for k, v in (gradients or {}).items()
-    }
-    return frozenset(given), by_tensor(wiring.seeds, given, "output_gradients")
+    if isinstance(gradients, Mapping):
+        names = {tensor: name for name, tensor in wiring.results.items()}
+        gradients = {names.get(wiring.copies.get(k, k), k): v for k, v in gradients.items()}
+    seeds = by_tensor(wiring.seeds, gradients, "output_gradients")
+    return frozenset(gradients or ()), seeds
 
 
 def bound_inputs(
-    inputs: Mapping[str, Tensor], constants: Feeds, trainable: Feeds
+    inputs: Mapping[str, Tensor], constants: Feeds | None, trainable: Feeds | None
 ) -> dict[Tensor, Tensor]:
     """The constants and variables that take the place of some inputs."""
     names = {tensor: name for name, tensor in inputs.items()}

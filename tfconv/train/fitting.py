@@ -13,17 +13,21 @@ from tfconv.engines.protocol import Engine
 from tfconv.engines.residence import in_main_memory
 from tfconv.graph.arrays import as_array, as_count
 from tfconv.graph.errors import ArgumentError, ArgumentTypeError, ShapeError
+from tfconv.graph.tensor import Tensor
+from tfconv.train.feeds import Feeds, fed_tensors
+from tfconv.train.wiring import Wiring
 
-Feeds = Mapping[Any, Any]
 # Arrays with a row for each sample, or batches that can be gone through once in each epoch.
 Data = Feeds | Iterable[Feeds]
 History = dict[str, list[float]]
+# From one batch to its results.
+Run = Callable[[Mapping[Tensor, Any]], Mapping[str, np.ndarray]]
 
 
 class Batches:
-    def __init__(self, engine: Engine, size: int, data: Data, what: str) -> None:
+    def __init__(self, engine: Engine, wiring: Wiring, size: int, data: Data, what: str) -> None:
         self._size, self._what, self._data = as_count(size, "fit: batch_size"), what, data
-        self._engine, self._arrays = engine, dict[Any, Any]()
+        self._engine, self._wiring, self._arrays = engine, wiring, dict[Any, Any]()
         self.count = len(data) if isinstance(data, Sized) else None
         if isinstance(data, Mapping):
             # An array on a GPU is cut into batches there, by its own library.
@@ -55,7 +59,7 @@ class Batches:
             yield {k: a[rows if order is None else order[rows]] for k, a in self._arrays.items()}
 
     def means(
-        self, run: Callable[[Feeds], Mapping[str, np.ndarray]], random: np.random.Generator | None,
+        self, run: Run, random: np.random.Generator | None,
         report: Callable[[dict[str, float]], object] = lambda means: None,
     ) -> dict[str, float]:  # fmt: skip
         """Of each result over an epoch, with each batch weighted by its samples."""
@@ -63,8 +67,8 @@ class Batches:
         for feeds in self.epoch(random):
             if not isinstance(feeds, Mapping):
                 raise self._not_by_name()
-            results = run(feeds)
-            size = next((np.shape(each)[0] for each in feeds.values() if np.ndim(each)), 1)
+            fed = fed_tensors(self._wiring, feeds)
+            results, size = run(fed), _samples_in(fed)
             samples += size
             for name, result in results.items():
                 value = in_main_memory(self._engine, result)
@@ -78,10 +82,14 @@ class Batches:
         return {name: total / samples for name, total in totals.items()}
 
 
+def _samples_in(fed: Mapping[Tensor, Any]) -> int:
+    """A feed of fixed length may be no batch at all, as weights for the classes are not."""
+    batched = [tensor for tensor in fed if tensor.spec.shape[:1] == (None,)]
+    return next((np.shape(fed[tensor])[0] for tensor in batched or fed if tensor.ndim), 1)
+
+
 def fit(
-    train: Callable[[Feeds], Mapping[str, np.ndarray]],
-    validate: Callable[[Feeds], Mapping[str, np.ndarray]],
-    shuffler: Callable[[], np.random.Generator | None],
+    train: Run, validate: Run, shuffler: Callable[[], np.random.Generator | None],
     data: Batches, validation: Batches | None, epochs: int, progress: bool,
 ) -> History:  # fmt: skip
     history: History = collections.defaultdict(list)

@@ -79,7 +79,7 @@ class TrainingGraph(Stepping):
             )
         if not isinstance(results.get(LOSS), Tensor | None) or not results:
             raise tc.ArgumentTypeError("TrainingGraph: give outputs, or a tensor as the loss")
-        bound = bound_inputs(feeds, constants or {}, trainable_inputs or {})
+        bound = bound_inputs(feeds, constants, trainable_inputs)
         stops = named_tensors(stop_gradients, "TrainingGraph: stop_gradients", UniqueNames())
         fixed = listed_variables(frozen)
         self._session = tc.Session() if session is None else session_or_default(session)
@@ -190,7 +190,7 @@ class TrainingGraph(Stepping):
             raise tc.ArgumentError("update: call forward and gradient first")
         trained = {name: wiring.variables[name] for name in self._gradients}
         values = by_tensor(trained, self._gradients, "gradients")
-        values |= by_tensor(trained, gradients or {}, "gradients")
+        values |= by_tensor(trained, gradients, "gradients")
         if (key := frozenset(trained)) not in self._updates:
             fed = {v: tc.placeholder(v.dtype, v.spec.shape, name) for name, v in trained.items()}
             self._updates[key] = wiring.step(optimizer.apply(fed)), fed

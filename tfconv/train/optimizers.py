@@ -12,7 +12,7 @@ import numpy as np
 
 import tfconv as tc
 from tfconv.autodiff import backpropagate
-from tfconv.graph.arrays import as_amount, as_fraction, as_number, is_sequence
+from tfconv.graph.arrays import as_amount, as_flag, as_fraction, as_number, is_sequence
 from tfconv.graph.dtypes import is_floating
 from tfconv.graph.spec import known
 from tfconv.graph.tensor import Node, Tensor, apply, ordered
@@ -171,7 +171,7 @@ class Optimizer(abc.ABC):
 
     def _clipped(self, gradients: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
         def factor(norm: Tensor, limit: float) -> Tensor:
-            return tc.where(self.clipping, limit / tc.maximum(norm, limit), 1)
+            return tc.where(self.clipping, tc.minimum(limit / norm, 1), 1)
 
         def norm(tensors: Iterable[Tensor]) -> Tensor:
             return tc.sqrt(sum(tc.reduce_sum(tc.square(as_type(g, _DOUBLE))) for g in tensors))
@@ -212,7 +212,7 @@ class SGD(Optimizer):
 
     learning_rate: Any = attrs.field(default=0.01, converter=_as_rate)
     momentum: float = setting(as_fraction, "momentum", default=0.0)
-    nesterov: bool = False
+    nesterov: bool = setting(as_flag, "nesterov", default=False)
 
     @property
     def slot_names(self) -> Sequence[str]:
@@ -238,7 +238,7 @@ class Adam(Optimizer):
     beta1: float = setting(as_fraction, "beta1", default=0.9)
     beta2: float = setting(as_fraction, "beta2", default=0.999)
     epsilon: float = setting(as_amount, "epsilon", default=1e-8)
-    amsgrad: bool = False
+    amsgrad: bool = setting(as_flag, "amsgrad", default=False)
 
     @property
     def slot_names(self) -> Sequence[str]:
@@ -274,11 +274,11 @@ class RMSProp(Optimizer):
     alpha: float = setting(as_fraction, "alpha", default=0.99)
     epsilon: float = setting(as_amount, "epsilon", default=1e-8)
     momentum: float = setting(as_fraction, "momentum", default=0.0)
-    centered: bool = False
+    centered: bool = setting(as_flag, "centered", default=False)
 
     @property
     def slot_names(self) -> Sequence[str]:
-        return ("mean_square", *["mean"] * bool(self.centered), *["momentum"] * bool(self.momentum))
+        return ("mean_square", *["mean"] * self.centered, *["momentum"] * bool(self.momentum))
 
     def _descend(self, w: Tensor, g: Tensor, slots: Slots, step: _Step) -> Tensor:
         n = slots["mean_square"] = _blended(slots["mean_square"], g * g, self.alpha)

@@ -93,10 +93,10 @@ class Stepping(abc.ABC):
             (steps,) = session.read([optimizer.iterations])
             return np.random.default_rng([entropy, int(steps)]) if shuffle else None
 
-        batches = functools.partial(fitting.Batches, engine_of(session), batch_size)
+        batches = functools.partial(fitting.Batches, engine_of(session), wiring, batch_size)
         return fitting.fit(
-            lambda feeds: self._step(reported, fed_tensors(wiring, feeds), frozenset()),
-            lambda feeds: session.run(inference, fed_tensors(wiring, feeds)),
+            lambda fed: self._step(reported, fed, frozenset()),
+            lambda fed: session.run(inference, fed),
             shuffler,
             batches(data, "fit: data"),
             None if validation is None else batches(validation, "fit: validation"),

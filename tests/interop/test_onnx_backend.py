@@ -8,6 +8,7 @@ import pytest
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
+from tests.interop.onnx_models import model_of
 from tests.processes import REPOSITORY
 from tfconv.interop.onnx import Backend, UnsupportedError
 from tfconv.interop.onnx.importers import CONVERTERS
@@ -92,3 +93,28 @@ def test_the_docs_list_the_ops():
     table = text.partition("## Ops")[2].partition("\n## ")[0]
     rows = [line.split("|")[2] for line in table.splitlines() if line.startswith("|")]
     assert {name.strip() for row in rows[2:] for name in row.split(",")} == set(CONVERTERS)
+
+
+def test_inputs_with_the_same_bytes_but_other_shapes_get_graphs_of_their_own():
+    nodes = [
+        onnx.helper.make_node("Shape", ["x"], ["axes"], end=1),
+        onnx.helper.make_node("Unsqueeze", ["z", "axes"], ["y"]),
+    ]
+    model = Backend.prepare(model_of(nodes, {"x": [None, None], "z": [5, 6]}), engine="numpy")
+    shapes = [
+        model.run([np.zeros(x, "f4"), np.zeros((5, 6), "f4")]).y.shape for x in ((1, 2), (2, 1))
+    ]
+    assert shapes == [(5, 1, 6), (5, 6, 1)]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_integer_division_truncates_for_every_pair(dtype):
+    every = np.arange(256).astype(dtype)
+    a, b = every[:, None], every[1:]
+    remainder = np.fmod(a.astype(int), b)
+    for node, expected in [
+        (onnx.helper.make_node("Mod", ["a", "b"], ["y"], fmod=1), remainder),
+        (onnx.helper.make_node("Div", ["a", "b"], ["y"]), (a - remainder) // b),
+    ]:
+        result = Backend.run_node(node, [a, b], engine="numpy").y
+        np.testing.assert_array_equal(result, expected.astype(dtype))

@@ -186,3 +186,26 @@ def test_a_full_disk_leaves_the_old_model(tmp_path, monkeypatch, limit):
         save(path, x, x - weights)
     assert set(tmp_path.iterdir()) == files
     assert_all_close(run_tfconv(path, weights), [weights * weights])
+
+
+EXTREMES = np.array([-(2**31), -7, -6, 0, 6, 7, 2**31 - 1], "int32")
+
+
+@pytest.mark.parametrize(
+    ("build", "x"),
+    [
+        (lambda x: x[:, None] // EXTREMES[EXTREMES != 0], EXTREMES),
+        (tc.floor, EXTREMES),
+        (tc.ceil, EXTREMES),
+        (tc.round, EXTREMES),
+        (lambda x: tc.pad(x, []), np.array(2, "float32")),
+    ],
+    ids=["floor_divide", "floor", "ceil", "round", "pad"],
+)
+def test_extreme_integers_and_scalars_keep_their_values(tmp_path, build, x):
+    fed = tc.placeholder(x.dtype, x.shape)
+    save(tmp_path / "model.onnx", fed, build(fed))
+    (result,) = run_onnx_runtime(tmp_path / "model.onnx", x)
+    np.testing.assert_array_equal(
+        result, tc.Session("numpy").run(build(fed), {fed: x}), strict=True
+    )

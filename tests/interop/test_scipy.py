@@ -111,3 +111,9 @@ def test_misuse_is_named(call, message):
 def test_a_hazard_in_the_shorter_first_array_stays_in_its_windows(value):
     x, w = [1, value, 1], np.ones(8)
     np.testing.assert_array_equal(ours.convolve(x, w), np.convolve(x, w))
+
+
+@pytest.mark.parametrize("method", ["direct", "DIRECT"])
+def test_the_direct_method_is_exact_in_any_case(method):
+    x, w = (random([size], "int32").astype(float) for size in (20_000, 2_000))
+    np.testing.assert_array_equal(ours.convolve(x, w, method=method), np.convolve(x, w))

@@ -25,7 +25,12 @@ def truncating_divide(a: Tensor, b: Tensor) -> Tensor:
 
 def truncating_mod(a: Tensor, b: Tensor) -> Tensor:
     """The remainder with the sign of `a`."""
-    return a % tc.where(a < 0, -abs(b), abs(b))
+    divisor = tc.where(a < 0, -abs(b), abs(b))
+    rest = a % divisor
+    if a.dtype.kind != "i":
+        return rest
+    # The lowest integer is its own `abs`, and lies further from 0 than any positive `a`.
+    return tc.where(a < 0, rest, tc.where(divisor < 0, a, rest))
 
 
 def softplus(x: Tensor) -> Tensor:

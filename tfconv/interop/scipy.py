@@ -128,7 +128,7 @@ def _slide(
         x, w = _flipped(w), _flipped(x)
     if not x.ndim:
         return np.asarray(x * w)
-    compiled, fed = _compiled(w.shape, dtype, mode, method == "direct", boundary)
+    compiled, fed = _compiled(w.shape, dtype, mode, method.lower() == "direct", boundary)
     return _plain(compiled, np.ascontiguousarray(x, fed), np.ascontiguousarray(w, fed))
 
 

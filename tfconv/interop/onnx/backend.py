@@ -27,7 +27,7 @@ class PreparedModel(base.BackendRep):
     def __init__(self, model: onnx.ModelProto, session: Session) -> None:
         self._model, self._session = model, session
         self._structural: list[str] = []
-        self._loaded: BoundedCache[tuple[bytes, ...], Model] = BoundedCache(_SPECIALISATIONS)
+        self._loaded: BoundedCache[object, Model] = BoundedCache(_SPECIALISATIONS)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[np.ndarray, ...]:
         """The model's outputs, for one array, a sequence of them, or a dict by name."""
@@ -47,7 +47,7 @@ class PreparedModel(base.BackendRep):
     def _specialised(self, arrays: Mapping[str, np.ndarray]) -> Model:
         while True:
             fixed = {name: arrays[name] for name in self._structural}
-            key = tuple(array.tobytes() for array in fixed.values())
+            key = tuple((array.dtype, array.shape, array.tobytes()) for array in fixed.values())
             try:
                 return self._loaded.get(key) or self._loaded.put(
                     key, load(self._model, inputs=fixed)

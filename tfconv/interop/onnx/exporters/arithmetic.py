@@ -54,8 +54,11 @@ def _mod(result: Spec, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _floor_divide(result: Spec, a: Tensor, b: Tensor) -> Tensor:
-    quotient = emit("Div", [a - a % b, b], result)
-    return tc.round(quotient) if a.dtype.kind == "f" else quotient
+    if a.dtype.kind == "f":
+        return tc.round((a - a % b) / b)
+    # Div truncates, which is one too high wherever it leaves another remainder than Mod does.
+    truncated = emit("Div", [a, b], result)
+    return truncated - as_type(tc.not_equal(a - truncated * b, a % b), a.dtype)
 
 
 _COMPOSED: dict[str, Callable[..., Tensor]] = {
@@ -74,6 +77,8 @@ def _elementwise(op: Elementwise, node: Node) -> Tensor:
     inputs, (result,) = node.inputs, node.specs
     if op.function in _COMPOSED:
         return _COMPOSED[op.function](result, *inputs)
+    if op.function in ("floor", "ceil", "round") and inputs[0].dtype.kind != "f":
+        return as_type(inputs[0], result.dtype)
     if op.function.startswith("logical_"):
         inputs = tuple(as_type(each, _BOOL) for each in inputs)
     return emit(_OP_TYPES[op.function], inputs, result)

@@ -29,6 +29,8 @@ def _transpose(op: Transpose, node: Node) -> Tensor:
 
 def _pad(op: Pad, node: Node) -> Tensor:
     x, pairs, fill = node.inputs
+    if not x.ndim:  # ONNX Runtime refuses to pad a scalar
+        return x
     return emit("Pad", [x, tc.reshape(tc.transpose(int64(pairs)), [-1]), fill], node.specs[0])
 
 

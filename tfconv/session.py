@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from tfconv.engines import create_engine
 from tfconv.engines.protocol import Engine
 from tfconv.engines.residence import copied
-from tfconv.graph.arrays import as_integer
+from tfconv.graph.arrays import as_count, as_integer
 from tfconv.graph.cache import BoundedCache
 from tfconv.graph.errors import ArgumentError, ArgumentTypeError, ClosedSessionError, ShapeError
 from tfconv.graph.nesting import flatten, map_leaves, unflatten
@@ -100,8 +100,7 @@ class Session:
 
     def profile(self, fetches: Any, feeds: Feeds | None = None, repeats: int = 5) -> Profile:
         """The median time of each step over some runs, which update no variable."""
-        if (repeats := as_integer(repeats, "profile: repeats")) < 1:
-            raise ArgumentError(f"profile: repeats must be at least 1, not {repeats}")
+        repeats = as_count(repeats, "profile: repeats")
         return profile(*self._interpreter(fetches, feeds), repeats)
 
     def read(self, variables: Sequence[Tensor]) -> list[np.ndarray]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tfconv.graph.errors import ArgumentTypeError
 from tfconv.graph.nesting import flatten
-from tfconv.graph.tensor import Node, Tensor, ordered
+from tfconv.graph.tensor import Node, Tensor, node_of, ordered
 
 # Laying out a larger graph takes too long for a notebook's display hook.
 _MOST_NODES = 1000
@@ -23,7 +23,7 @@ def to_graphviz(fetches: Any) -> str:
             raise ArgumentTypeError(
                 f"to_graphviz takes tensors, or lists, tuples or dicts of them, not {fetch!r}"
             )
-        roots.append(fetch.node if isinstance(fetch, Tensor) else fetch)
+        roots.append(node_of(fetch))
     return _dot(ordered(roots))
 
 

@@ -175,6 +175,10 @@ def renamed(tensor: Tensor, name: str | None) -> Tensor:
     return apply(tensor.op, tensor.node.inputs, name).output(tensor.index)
 
 
+def node_of(fetch: Tensor | Node) -> Node:
+    return fetch.node if isinstance(fetch, Tensor) else fetch
+
+
 def ordered(roots: Iterable[Node], cut: Container[Tensor] = ()) -> list[Node]:
     """The flat form of a graph: the roots and what they depend on, each after its inputs.
 

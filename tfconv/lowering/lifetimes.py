@@ -11,17 +11,24 @@ from tfconv.lowering.bound import View
 from tfconv.lowering.program import Instruction
 
 
+def view_owners(instructions: Iterable[Instruction]) -> dict[int, int]:
+    """For each view, the slot whose memory it shares."""
+    owners: dict[int, int] = {}
+    for op, inputs, outputs in instructions:
+        if isinstance(op, View):
+            owners[outputs.start] = owners.get(inputs[0], inputs[0])
+    return owners
+
+
 class Lifetimes:
     def __init__(
         self, instructions: Sequence[Instruction], kept: Iterable[int | None], specs: Sequence[Spec]
     ) -> None:
         self._count = len(instructions)
-        self._owners: dict[int, int] = {}
+        self._owners = view_owners(instructions)
         first: dict[int, int] = {}
         last: dict[int, int] = {}
-        for index, (op, inputs, outputs) in enumerate(instructions):
-            if isinstance(op, View):
-                self._owners[outputs.start] = self.owner(inputs[0])
+        for index, (_, inputs, outputs) in enumerate(instructions):
             for slot in outputs:
                 first[slot] = index
             for slot in (*inputs, *outputs):

@@ -9,7 +9,7 @@ from tfconv.graph.errors import ArgumentError
 from tfconv.graph.op import Effect, Op
 from tfconv.graph.snapshot import Snapshot
 from tfconv.graph.spec import is_known
-from tfconv.graph.tensor import Node, Tensor, ordered
+from tfconv.graph.tensor import Node, Tensor, node_of, ordered
 from tfconv.lowering.program import Instruction, Program
 from tfconv.ops.array import ShapeOf
 from tfconv.ops.boundary import without_boundary
@@ -33,7 +33,7 @@ class Lowered(NamedTuple):
 def lower(fetches: Sequence[Fetch], feeds: Sequence[Tensor]) -> Lowered:
     """The program that computes the fetches from the feeds."""
     fed = {tensor: slot for slot, tensor in enumerate(feeds)}
-    roots = [_node_of(fetch) for fetch in fetches if fetch not in fed]
+    roots = [node_of(fetch) for fetch in fetches if fetch not in fed]
     nodes = ordered(roots, cut=fed)
     _check_feeds_suffice(nodes, roots, fed)
     _check_assignments(nodes, fed)
@@ -86,10 +86,6 @@ def lower(fetches: Sequence[Fetch], feeds: Sequence[Tensor]) -> Lowered:
         size_arguments=_size_arguments(instructions, constants),
     )
     return Lowered(program, snapshots, list(variables.values()))
-
-
-def _node_of(fetch: Fetch) -> Node:
-    return fetch.node if isinstance(fetch, Tensor) else fetch
 
 
 def _check_feeds_suffice(nodes: list[Node], roots: list[Node], fed: dict[Tensor, int]) -> None:

@@ -7,6 +7,7 @@ import collections
 from tfconv.graph.op import Effect
 from tfconv.lowering.bound import Update, View
 from tfconv.lowering.flow import Flow
+from tfconv.lowering.lifetimes import view_owners
 from tfconv.lowering.program import Instruction, Program
 from tfconv.ops.fused import Fused
 
@@ -20,7 +21,7 @@ def free_early(flow: Flow) -> None:
     So a layer's gradients for its weights come while their operands are still in the cache, and
     the backward pass does not keep every layer's until its end.
     """
-    instructions, owners = flow.instructions, _owners(flow)
+    instructions, owners = flow.instructions, view_owners(flow.instructions)
     kept = {owners.get(slot, slot) for slot in flow.outputs if slot is not None}
     computed = {slot for each in instructions for slot in each.outputs} - flow.fixed
     reads = [{owners.get(n, n) for n in each.inputs} & computed for each in instructions]
@@ -70,7 +71,7 @@ def update_in_place(flow: Flow, program: Program) -> dict[int, int]:
 
     Returns, for each of their results, the number of its variable among the program's updates.
     """
-    owners, readers = _owners(flow), flow.readers()
+    owners, readers = view_owners(flow.instructions), flow.readers()
     large = {
         variable: number
         for number, (variable, _) in enumerate(program.updates)
@@ -95,15 +96,6 @@ def update_in_place(flow: Flow, program: Program) -> dict[int, int]:
             earlier.append(instruction)
     flow.instructions = earlier + last
     return numbers
-
-
-def _owners(flow: Flow) -> dict[int, int]:
-    """For each view, the slot whose memory it shares."""
-    owners: dict[int, int] = {}
-    for op, inputs, outputs in flow.instructions:
-        if isinstance(op, View):
-            owners[outputs.start] = owners.get(inputs[0], inputs[0])
-    return owners
 
 
 def _bytes(flow: Flow, instruction: Instruction) -> int:

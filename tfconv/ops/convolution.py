@@ -85,9 +85,7 @@ class ConvolutionOp(Op):
             output = input if self.primitive is Primitive.INPUT_GRADIENT else filter
         return (Spec(result_dtype(operands[self.data_operands[0]].dtype), output),)
 
-    def convolution(
-        self, operands: Sequence[Spec], result: Spec, constant_filter: bool = False
-    ) -> Convolution:
+    def convolution(self, operands: Sequence[Spec], result: Spec) -> Convolution:
         """The primitive that computes this op, once `infer` has passed with every size known."""
         assert self.boundary == "constant", "boundary.without_boundary rewrites the others"
         input, filter, _ = self._forward_shapes(operands)
@@ -99,9 +97,7 @@ class ConvolutionOp(Op):
         axes = tuple(map(padded_axis, extents, taps, self.strides, self.dilations, self._paddings))
         channels_first = self.data_format is DataFormat.CHANNEL_FIRST
         geometry = Geometry(batch, axes, groups, depth, outputs // groups, channels_first)
-        return Convolution(
-            self.primitive, geometry, result.dtype, known(result.shape), constant_filter
-        )
+        return Convolution(self.primitive, geometry, result.dtype, known(result.shape))
 
     def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
         specs = [Spec.of(operand) for operand in operands]

@@ -167,7 +167,8 @@ def lstm(
     _checked_rank(u.spec, "recurrent_weights", "[hidden, directions, 4, hidden]", 4)
 
     outer = extents(tensors["x"])[:2]
-    (batch, steps), hidden = outer[:: 1 if batch_first else -1], extents(u)[0]
+    batch, steps = outer if batch_first else outer[::-1]
+    hidden = extents(u)[0]
     for key, rows in (
         ("bias", 4),
         ("peepholes", 0),

@@ -72,9 +72,10 @@ class Recurrence(Recurrent):
         return "lstm_recurrence"
 
     def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
-        dtype, (*outer, directions, _, hidden) = operands[0][:2]
-        sequence, state = Spec(dtype, (*outer, directions, hidden)), Spec(*operands[2][:2])
-        saved = Spec(dtype, operands[0].shape), sequence, sequence
+        z, h = operands[0], operands[2]
+        *outer, directions, _, hidden = z.shape
+        sequence, state = Spec(z.dtype, (*outer, directions, hidden)), Spec(h.dtype, h.shape)
+        saved = Spec(z.dtype, z.shape), sequence, sequence
         return (sequence, state, state, *(saved if self.saves else ()))
 
     def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -104,7 +105,8 @@ class LstmBackprop(Recurrent):
     """(gates, u, final dh, final dc, lengths, p, each step's earlier c, dy) -> (dz, dh, dc)."""
 
     def infer(self, operands: Sequence[Spec]) -> tuple[Spec, ...]:
-        return tuple(Spec(*operands[n][:2]) for n in (0, 2, 3))
+        gates, _, dh, dc = operands[:4]
+        return tuple(Spec(each.dtype, each.shape) for each in (gates, dh, dc))
 
     def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
         gates, u, dh, dc, lengths, peepholes, cells, dy = operands

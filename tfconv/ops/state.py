@@ -14,7 +14,7 @@ from tfconv.graph.errors import ArgumentError, ArgumentTypeError, DTypeError, Sh
 from tfconv.graph.nesting import flatten
 from tfconv.graph.op import Effect, Op
 from tfconv.graph.spec import Spec, compatible, is_known
-from tfconv.graph.tensor import Node, Tensor, apply, ordered
+from tfconv.graph.tensor import Node, Tensor, apply, node_of, ordered
 from tfconv.ops.array import as_tensor, of_one_dtype
 from tfconv.ops.sources import TensorLike
 
@@ -116,7 +116,7 @@ def group(*updates: Any, name: str | None = None) -> Node:
 
 def variables_of(fetches: Iterable[Tensor | Node]) -> list[Tensor]:
     """The variables that the fetches depend on, in the order of their first use."""
-    nodes = ordered(fetch.node if isinstance(fetch, Tensor) else fetch for fetch in fetches)
+    nodes = ordered(map(node_of, fetches))
     return [node.output() for node in nodes if type(node.op) is Variable]
 
 

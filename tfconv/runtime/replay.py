@@ -17,7 +17,9 @@ from tfconv.engines.cuda import CudaEngine, recording
 from tfconv.engines.cuda.device import Buffer, DeviceSnapshot, offsets_in_block
 from tfconv.graph.errors import OutOfMemoryError
 from tfconv.graph.snapshot import Snapshot
-from tfconv.runtime.interpreter import Interpreter, Loaded, Runner
+from tfconv.lowering.lower import Lowered
+from tfconv.runtime.binding import Binding
+from tfconv.runtime.interpreter import Interpreter, Loaded, Runner, Runtime
 
 T = TypeVar("T")
 
@@ -39,8 +41,8 @@ class Replayer(Interpreter):
 
     _engine: CudaEngine
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, binding: Binding, lowered: Lowered, runtime: Runtime) -> None:
+        super().__init__(binding, lowered, runtime)
         self._specs = [self.binding.specs[slot] for slot in self._assigned_slots]
         self._offsets, self._block = offsets_in_block(self._specs)
         self._lock = threading.RLock()

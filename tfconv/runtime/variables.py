@@ -25,14 +25,16 @@ Calls = Sequence[Sequence[Any]]
 class _Loan:
     """A read-only look at a variable's own memory. It lives as long as any view of that does."""
 
-    def __init__(self, memory: np.ndarray, others: weakref.WeakSet[_Loan]) -> None:
-        self.memory, self.all = memory, others
-        others.add(self)
+    def __init__(self, memory: np.ndarray, loans: weakref.WeakSet[_Loan]) -> None:
+        self.memory = memory
+        # Every loan of this memory that is still alive, this one included.
+        self.loans = loans
+        loans.add(self)
         interface = memory.__array_interface__
         self.__array_interface__ = {**interface, "data": (interface["data"][0], True)}
 
     def snapshot(self) -> Snapshot:
-        """Its array's base has this as its own. The interface alone cannot describe bfloat16."""
+        """The loan is its `array.base.base`. The view is for bfloat16, which has no typestr."""
         return Snapshot(np.asarray(self).view(self.memory.dtype))
 
 
@@ -81,7 +83,7 @@ class State:
         key = id(variable)
         loan: object = getattr(self._values[key].array.base, "base", None)
         if isinstance(loan, _Loan):
-            memory, loans = loan.memory, loan.all
+            memory, loans = loan.memory, loan.loans
             del loan
             # With the old snapshot go its packed filters, and the idle runners that loaded it.
             self._values[key] = _Loan(memory, loans).snapshot()

@@ -23,6 +23,7 @@ from tfconv.engines.cuda.source import (
     unravel,
 )
 from tfconv.engines.cuda.work import Work
+from tfconv.ops.geometry import window_reach
 from tfconv.ops.pooling import MaxPool, MaxPoolGradient, PoolOp
 from tfconv.ops.reduction import value_range
 
@@ -65,7 +66,9 @@ def pool(work: Work, op: PoolOp) -> None:
 def _collect(work: Work, c: Correlation, winners: Array, channels_first: bool) -> None:
     """Each cell of dx looks through the windows that span it, for those that it has won."""
     dy, (dx,) = work.operands[1], work.results
-    spanning = [min(blocks((a.taps - 1) * a.dilation + 1, a.stride), a.positions) for a in c.axes]
+    spanning = [
+        min(blocks(window_reach(a.taps, a.dilation), a.stride), a.positions) for a in c.axes
+    ]
     dtype = DOUBLE if dx.dtype == DOUBLE else SINGLE
     with cellwise(work, "max_pool_gradient", dx.cells, _LANES) as (k, width, index, live):
         k.reaches(max(2 * abs(axis.before) + axis.stride for axis in c.axes))

@@ -12,7 +12,7 @@ import numpy as np
 from tfconv.engines.residence import as_feed
 from tfconv.graph.arrays import native
 from tfconv.graph.cache import BoundedCache
-from tfconv.graph.errors import ArgumentTypeError
+from tfconv.graph.errors import ArgumentTypeError, ShapeError
 from tfconv.graph.tensor import ExtentsNeeded, Tensor, apply, tracing_any_size
 from tfconv.ops.sources import Placeholder
 from tfconv.session import Session, engine_of, session_or_default
@@ -30,9 +30,10 @@ def jit(function: Function | None = None, *, session: Session | None = None) -> 
     """Compiles a function that builds tensors into one that takes and returns arrays.
 
     The function is traced once for each combination of dtypes and ranks, or for each combination
-    of shapes if it reads a `.shape` that depends on its arguments. Python numbers, strings, enums,
-    None and tuples of these reach it unchanged, and each new value is traced anew. Arrays that it
-    captures become constants when it is traced. Given a tensor, it just builds its graph.
+    of shapes if it reads a `.shape` that depends on its arguments, or an op needs one. Python
+    numbers, strings, enums, None and tuples of these reach it unchanged, and each new value is
+    traced anew. Arrays that it captures become constants when it is traced. Given a tensor, it
+    just builds its graph.
     """
     if function is None:
         return functools.partial(jit, session=session)
@@ -104,6 +105,10 @@ def _trace(
         )
     except ExtentsNeeded:
         return None
+    except ShapeError:
+        if any_size:  # The op may just need its extents, as reshape needs the length of its sizes.
+            return None
+        raise
     finally:
         tracing_any_size.reset(token)
     return session_or_default(session).compile(fetches, list(placeholders.values()))

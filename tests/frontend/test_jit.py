@@ -90,3 +90,24 @@ def test_an_argument_gives_what_its_array_would(session, function, dtype, expect
 def test_a_complex_number_is_as_weak_as_a_real_one(session):
     result = tc.jit(tc.multiply, session=session)(np.complex64([2]), 1j)
     np.testing.assert_array_equal(result, np.complex64([2j]), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "sizes", "expected"),
+    [
+        (tc.reshape, [3, 3], X.reshape(3, 3)),
+        (tc.broadcast_to, [2, 9, 1], np.broadcast_to(X, [2, 9, 1])),
+        (tc.pad, [(0, 0), (1, 2), (0, 0)], np.pad(X, [(0, 0), (1, 2), (0, 0)])),
+    ],
+)
+def test_an_op_that_needs_extents_gets_the_real_ones(session, function, sizes, expected):
+    np.testing.assert_array_equal(tc.jit(function, session=session)(X, sizes), expected)
+
+
+def test_peepholes_may_be_an_argument(session):
+    def final_h(peepholes):
+        return tc.lstm(X, ramp(1, 1, 4, 1), ramp(1, 1, 4, 1), peepholes=peepholes).h
+
+    peepholes = ramp(1, 3, 1)
+    result = tc.jit(final_h, session=session)(peepholes)
+    np.testing.assert_allclose(result, session.run(final_h(peepholes)), rtol=1e-6)

@@ -127,7 +127,12 @@ def test_functions_and_branches_load_within_the_limits():
         (lambda: nested(400), UnsupportedError, "32 deep"),
         (lambda: repeating("input"), InvalidModelError, "'x' twice"),
         (lambda: repeating("initializer"), InvalidModelError, "'w' twice"),
-        (lambda: filled([2**62, 0, 2**62]), InvalidModelError, "no array has"),
+        (lambda: filled([2**62, 0, 2**62]), tc.ShapeError, "node 'y'.* too large for any array"),
+        (
+            lambda: model_of([make_node("Neg", ["x"], ["y"])], {"x": [2**62, 0, 2**62]}),
+            InvalidModelError,
+            "no array has",
+        ),
         (
             lambda: model_of([make_node("Neg", ["x"], ["y"])], {"x": [1] * 65}),
             InvalidModelError,

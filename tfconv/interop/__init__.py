@@ -1,1 +1,1 @@
-"""Other libraries' formats and interfaces. Each module needs an extra, and is imported by name."""
+"""Other libraries' formats and interfaces. Each is imported by name, as most need an extra."""

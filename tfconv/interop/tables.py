@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from tfconv.graph.tensor import Tensor
 from tfconv.interop.sampling import ROUNDINGS, clamped, scaled_extent, source_positions
-from tfconv.interop.sizes import window_pads
+from tfconv.interop.windows import window_pads
 from tfconv.ops.arithmetic import clip, floor, maximum
 from tfconv.ops.array import SIZE_DTYPE, cast
 from tfconv.ops.elementwise import where

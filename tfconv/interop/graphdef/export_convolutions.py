@@ -19,13 +19,13 @@ from tfconv.interop.errors import UnsupportedError
 from tfconv.interop.graphdef import export_windows as windows
 from tfconv.interop.graphdef.blocks import batch_to_space, space_to_batch
 from tfconv.interop.graphdef.native import alias, native, zeros
-from tfconv.interop.sizes import at_least_zero, transposed_size
+from tfconv.interop.sizes import at_least_zero
+from tfconv.interop.windows import to_channels_first, to_channels_last, transposed_sizes
 from tfconv.ops.array import SIZE_DTYPE, as_type, cast, widened
 from tfconv.ops.boundary import without_boundary
 from tfconv.ops.convolution import ConvolutionOp
 from tfconv.ops.geometry import Primitive
 from tfconv.ops.options import DataFormat, Padding
-from tfconv.ops.padding import per_axis
 from tfconv.ops.shaping import Size, as_sizes, concat, expand_dims, extents, reshape, squeeze
 from tfconv.ops.slicing import split
 
@@ -100,8 +100,7 @@ def _input_sizes(op: ConvolutionOp, node: Node, dy: Tensor, w: Tensor) -> Tensor
     if index < len(node.inputs):
         given: list[Size] = list(as_type(alias(node.inputs[index]), SIZE_DTYPE))
     else:
-        paddings = per_axis(op.padding, op.rank)
-        given = list(map(transposed_size, positions, taps, op.strides, op.dilations, paddings))
+        given = transposed_sizes(op, positions, taps)
     sizes = op.data_format.join(batch, given, depth) if len(given) == op.rank else given
     known = node.specs[0].shape
     return as_sizes([a if b is None else b for a, b in zip(sizes, known, strict=True)], op.kind)
@@ -139,8 +138,8 @@ def _convolve(op: ConvolutionOp, x: Tensor, w: Tensor, **changes: Any) -> Tensor
 
 
 def _in_channels_last(op: ConvolutionOp, x: Tensor, w: Tensor) -> Tensor:
-    y = _convolve(op, windows.to_channels_last(x), w, data_format=DataFormat.CHANNEL_LAST)
-    return windows.to_channels_first(y)
+    y = _convolve(op, to_channels_last(x), w, data_format=DataFormat.CHANNEL_LAST)
+    return to_channels_first(y)
 
 
 def _in_two_dimensions(op: ConvolutionOp, x: Tensor, w: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from tfconv.autodiff import gradients
 from tfconv.graph.tensor import Node, Tensor, apply
 from tfconv.interop.graphdef import export_windows as windows
 from tfconv.interop.graphdef.native import alias, native, stand_in
+from tfconv.interop.windows import to_channels_first, to_channels_last
 from tfconv.ops.arithmetic import maximum
 from tfconv.ops.geometry import window_reach
 from tfconv.ops.options import DataFormat, Padding
@@ -53,8 +54,8 @@ def _simplified(op: PoolOp, x: Tensor, highest_rank: int) -> Tensor | None:
     """The pool of `x` from simpler ops, or None if TensorFlow's op for that rank will do."""
     rank = len(op.window)
     if op.data_format is DataFormat.CHANNEL_FIRST:
-        y = _pooled(op, windows.to_channels_last(x), data_format=DataFormat.CHANNEL_LAST)
-        return windows.to_channels_first(y)
+        y = _pooled(op, to_channels_last(x), data_format=DataFormat.CHANNEL_LAST)
+        return to_channels_first(y)
     has_kernel = x.dtype == np.float32 or (x.dtype.kind == "f" and rank < 3)
     is_degenerate = 0 in op.output_shape(x.shape) or _may_see_only_padding(op)
     if rank > highest_rank or max(op.dilations) > 1 or not has_kernel or is_degenerate:

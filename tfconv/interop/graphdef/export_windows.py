@@ -6,23 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from tfconv.graph.tensor import Tensor
-from tfconv.interop.sizes import window_pads
-from tfconv.ops.convolution import ConvolutionOp
+from tfconv.interop.windows import Sides, Windowed, sides_of
 from tfconv.ops.options import Padding, Pads
 from tfconv.ops.pad import pad
-from tfconv.ops.padding import per_axis
-from tfconv.ops.pooling import PoolOp
-from tfconv.ops.shaping import Size, extents, transpose
-
-Windowed = ConvolutionOp | PoolOp
-
-
-def to_channels_last(x: Tensor) -> Tensor:
-    return transpose(x, [0, *range(2, x.ndim), 1])
-
-
-def to_channels_first(x: Tensor) -> Tensor:
-    return transpose(x, [0, x.ndim - 1, *range(1, x.ndim - 1)])
+from tfconv.ops.shaping import Size, extents
 
 
 def as_one_row(op: Windowed) -> dict[str, Any]:
@@ -33,13 +20,12 @@ def as_one_row(op: Windowed) -> dict[str, Any]:
     return {"padding": padding, "strides": (1, *op.strides), "dilations": (1, *op.dilations)}
 
 
-def spatial_pads(op: Windowed, x: Tensor, taps: Sequence[Size]) -> list[tuple[Size, Size]]:
+def spatial_pads(op: Windowed, x: Tensor, taps: Sequence[Size]) -> Sides:
     _, sizes, _ = op.data_format.split(extents(x))
-    paddings = per_axis(op.padding, len(sizes))
-    return list(map(window_pads, sizes, taps, op.strides, op.dilations, paddings))
+    return sides_of(op, sizes, taps)
 
 
-def pad_spatially(x: Tensor, pads: Sequence[tuple[Size, Size]], fill: Any = 0) -> Tensor:
+def pad_spatially(x: Tensor, pads: Sides, fill: Any = 0) -> Tensor:
     """`x` has its channels last."""
     return pad(x, [(0, 0), *pads, (0, 0)], constant_values=fill)
 

@@ -14,7 +14,7 @@ from onnx import helper
 import tfconv as tc
 from tfconv.graph.arrays import as_array
 from tfconv.graph.snapshot import Snapshot
-from tfconv.graph.spec import Shape, compatible, is_known, known
+from tfconv.graph.spec import Shape, compatible, is_known
 from tfconv.graph.tensor import Tensor, apply, ordered
 from tfconv.interop.errors import MALFORMED, InvalidModelError, UnsupportedError
 from tfconv.interop.limits import check_possible
@@ -102,7 +102,7 @@ class _Importer:
 
     def value(self, tensor: Tensor, what: str) -> np.ndarray:
         if is_known(tensor.spec.values):
-            return np.array(tensor.spec.values, tensor.dtype).reshape(known(tensor.spec.shape))
+            return tensor.spec.entries().astype(tensor.dtype)
         sources = (node.output() for node in ordered([tensor.node]))
         names = tuple(self._placeholders[each] for each in sources if each in self._placeholders)
         advice = f"; it depends on {list(names)}, which inputs= can fix" if names else ""

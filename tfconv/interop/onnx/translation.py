@@ -11,7 +11,7 @@ from onnx import helper
 from tfconv.graph.errors import ArgumentError
 from tfconv.graph.names import UniqueNames
 from tfconv.graph.nesting import flatten
-from tfconv.graph.spec import is_known, known
+from tfconv.graph.spec import is_known
 from tfconv.graph.tensor import Tensor
 from tfconv.interop.errors import UnsupportedError
 from tfconv.interop.onnx.exporters import RULES
@@ -80,19 +80,14 @@ class Translation:
         if isinstance(op, Constant):
             self._arrays[tensor] = op.snapshot.array, tensor
         elif is_known(spec.values):
-            self._arrays[tensor] = (
-                np.array(spec.values, spec.dtype).reshape(known(spec.shape)),
-                tensor,
-            )
+            self._arrays[tensor] = spec.entries().astype(spec.dtype), tensor
         elif source and isinstance(op, Transpose):
             self._arrays[tensor] = source[0].transpose(op.permutation), source[1]
         elif source and isinstance(op, Reshape) and is_known(spec.shape):
             self._arrays[tensor] = source[0].reshape(spec.shape), source[1]
         elif source and isinstance(op, Gather) and is_known(inputs[1].spec.values):
-            self._arrays[tensor] = (
-                op.evaluate(source[0], inputs[1].spec.entries().astype(int))[0],
-                source[1],
-            )
+            indices = inputs[1].spec.entries().astype(int)
+            self._arrays[tensor] = op.evaluate(source[0], indices)[0], source[1]
         elif source and isinstance(op, Table):
             self._arrays[tensor] = op.evaluate(source[0])[0], tensor
         return tensor in self._arrays

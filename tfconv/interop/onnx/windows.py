@@ -1,16 +1,12 @@
-"""Padding and layouts of sliding windows, as both directions need them."""
+"""Sliding windows in ONNX's layouts, for both import and export."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import tfconv as tc
 from tfconv.graph.tensor import Tensor
-from tfconv.ops.shaping import Size
-
-# The cells before and after each spatial axis.
-Sides = Sequence[tuple[Size, Size]]
+from tfconv.interop.windows import Sides
 
 
 def fixed_sides(sides: Sides) -> list[tuple[int, int]] | None:

@@ -11,8 +11,16 @@ from tfconv.graph.spec import Spec
 from tfconv.graph.tensor import Node, Tensor, apply
 from tfconv.interop.errors import UnsupportedError
 from tfconv.interop.onnx.exporters.emitting import OnnxOp, Rule, emit, of_rank
-from tfconv.interop.onnx.windows import Sides, fixed_sides, negated, pad_spatial, taps_last
-from tfconv.interop.sizes import entries, fixed_size, transposed_size, window_pads
+from tfconv.interop.onnx.windows import fixed_sides, negated, pad_spatial, taps_last
+from tfconv.interop.sizes import entries, fixed_size
+from tfconv.interop.windows import (
+    Sides,
+    Windowed,
+    sides_of,
+    to_channels_first,
+    to_channels_last,
+    transposed_sizes,
+)
 from tfconv.ops.array import SIZE_DTYPE
 from tfconv.ops.boundary import without_boundary
 from tfconv.ops.convolution import (
@@ -24,36 +32,24 @@ from tfconv.ops.convolution import (
 )
 from tfconv.ops.gather import scatter_add
 from tfconv.ops.geometry import Primitive, window_reach
-from tfconv.ops.padding import per_axis
 from tfconv.ops.pooling import MaxPool, MaxPoolGradient, MaxPoolSelect, PoolOp
 from tfconv.ops.reduction import value_range
 from tfconv.ops.shaping import Size, extent, extents
 
-Sliding = ConvolutionOp | PoolOp
+
+def _channels_first(op: Windowed, x: Tensor) -> Tensor:
+    return x if op.data_format is tc.DataFormat.CHANNEL_FIRST else to_channels_first(x)
 
 
-def _channels_first(op: Sliding, x: Tensor) -> Tensor:
-    if op.data_format is tc.DataFormat.CHANNEL_FIRST:
-        return x
-    return tc.transpose(x, [0, -1, *range(1, x.ndim - 1)])
-
-
-def _own_layout(op: Sliding, y: Tensor) -> Tensor:
-    if op.data_format is tc.DataFormat.CHANNEL_FIRST:
-        return y
-    return tc.transpose(y, [0, *range(2, y.ndim), 1])
-
-
-def _sides(op: Sliding, sizes: Sequence[Size], taps: Sequence[int]) -> Sides:
-    paddings = per_axis(op.padding, len(taps))
-    return list(map(window_pads, sizes, taps, op.strides, op.dilations, paddings))
+def _own_layout(op: Windowed, y: Tensor) -> Tensor:
+    return y if op.data_format is tc.DataFormat.CHANNEL_FIRST else to_channels_last(y)
 
 
 def _pads(sides: Sequence[tuple[int, int]]) -> list[int]:
     return [pair[side] for side in (0, 1) for pair in sides]
 
 
-def _window(op: Sliding, taps: Sequence[int]) -> dict[str, Any]:
+def _window(op: Windowed, taps: Sequence[int]) -> dict[str, Any]:
     return {"kernel_shape": taps, "strides": op.strides, "dilations": op.dilations}
 
 
@@ -83,7 +79,7 @@ def _groups(op: ConvolutionOp, input: Tensor, filter: Tensor) -> int:
 def _forward(op: ConvolutionOp, node: Node) -> Tensor:
     input, filter = node.inputs
     x, taps = _channels_first(op, input), _filter_sizes(op, filter)[:-2]
-    sides, groups = _sides(op, extents(x)[2:], taps), _groups(op, input, filter)
+    sides, groups = sides_of(op, extents(x)[2:], taps), _groups(op, input, filter)
     y = _conv_node(x, _onnx_filter(op, filter), sides, group=groups, **_window(op, taps))
     return _own_layout(op, y)
 
@@ -96,7 +92,7 @@ def _input_gradient(op: ConvolutionOp, node: Node) -> Tensor:
     crops = [
         (before, (count - 1) * stride + reach - before - size)
         for (before, _), count, stride, reach, size in zip(
-            _sides(op, sizes, taps),
+            sides_of(op, sizes, taps),
             positions,
             op.strides,
             map(window_reach, taps, op.dilations),
@@ -125,8 +121,7 @@ def _input_extents(
     if len(node.inputs) == 3:
         sizes = entries(node.inputs[op.size_operands[0]], op.kind)
         return sizes if len(sizes) == op.rank else op.data_format.split(sizes)[1]
-    paddings = per_axis(op.padding, op.rank)
-    return list(map(transposed_size, positions, taps, op.strides, op.dilations, paddings))
+    return transposed_sizes(op, positions, taps)
 
 
 def _filter_gradient(op: ConvolutionOp, node: Node) -> Tensor:
@@ -140,7 +135,7 @@ def _filter_gradient(op: ConvolutionOp, node: Node) -> Tensor:
     sums = _conv_node(
         tc.reshape(swapped, [depth, groups * batch, *sizes]),
         tc.transpose(dy, [1, 0, *range(2, dy.ndim)]),
-        _sides(op, sizes, taps),
+        sides_of(op, sizes, taps),
         group=groups,
         strides=op.dilations,
         dilations=op.strides,
@@ -164,7 +159,7 @@ def _convolution(op: ConvolutionOp, node: Node) -> Tensor:
 def _pooled(op: PoolOp, input: Tensor, with_winners: bool) -> tuple[Node, Sides | None]:
     """The MaxPool node, and the sides by which its operand had to be padded, if it was."""
     x = _channels_first(op, input)
-    sides = _sides(op, extents(x)[2:], op.window)
+    sides = sides_of(op, extents(x)[2:], op.window)
     fixed = fixed_sides(sides)
     # Runtimes refuse pads as wide as the window.
     if fixed and any(max(pair) >= taps for pair, taps in zip(fixed, op.window, strict=True)):

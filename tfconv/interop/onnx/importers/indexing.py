@@ -21,7 +21,7 @@ def numbered(sizes: list[Size]) -> Tensor:
 
 
 def _slice(call: Call) -> Tensor:
-    x, starts = call[0], entries(call[1], "its sizes")
+    x, starts = call[0], entries(call[1], "its starts")
     axes = call.setting("axes", 3) or list(range(len(starts)))
     steps = call.setting("steps", 4) or [1] * len(axes)
     for index, step in enumerate(steps):
@@ -41,7 +41,7 @@ def _split(call: Call) -> list[Tensor]:
 
 
 def _pad(call: Call) -> Tensor:
-    x, amounts, fill = call[0], entries(call[1], "its sizes"), call.optional(2)
+    x, amounts, fill = call[0], entries(call[1], "its pads"), call.optional(2)
     axes = call.setting("axes", 3) or range(x.ndim)
     pairs: list[tuple[Size, Size]] = [(0, 0)] * x.ndim
     for axis, before, after in zip(axes, amounts[: len(axes)], amounts[len(axes) :], strict=True):
@@ -69,7 +69,7 @@ def _gather_nd(call: Call) -> Tensor:
 
 
 def _gather_elements(call: Call) -> Tensor:
-    x, indices, axis = call[0], as_type(call[1], SIZE_DTYPE), call.axis() % call[0].ndim
+    x, indices, axis = call[0], as_type(call[1], SIZE_DTYPE), call.axis()
     flat = tc.gather(Range().of(extent(x, axis)), indices)  # checked, and counted from the front
     others = [other for other in range(x.ndim) if other != axis]
     for other in others:

@@ -12,8 +12,9 @@ from tfconv.graph.tensor import Tensor, apply
 from tfconv.interop.errors import InvalidModelError
 from tfconv.interop.onnx.importers.call import Call, Converter
 from tfconv.interop.onnx.importers.indexing import numbered
-from tfconv.interop.onnx.windows import Sides, fixed_sides, negated, pad_spatial, taps_first
-from tfconv.interop.sizes import at_least_zero, fixed_extent, window_pads
+from tfconv.interop.onnx.windows import fixed_sides, negated, pad_spatial, taps_first
+from tfconv.interop.sizes import at_least_zero, fixed_extent
+from tfconv.interop.windows import Sides, window_pads
 from tfconv.ops.geometry import window_reach
 from tfconv.ops.pooling import MaxPoolSelect
 from tfconv.ops.reduction import value_range

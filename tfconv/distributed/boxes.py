@@ -71,7 +71,7 @@ def merged(boxes: Iterable[Box]) -> list[Box]:
 
 
 def runs(indices: np.ndarray, gap: int = 8) -> list[range]:
-    """Ranges that cover these indices, and little else."""
+    """Ranges that cover these indices. Neighbours at most `gap` apart lie in one."""
     if not indices.size:
         return []
     ascending = np.sort(indices, kind="stable")  # linear where they are nearly in order

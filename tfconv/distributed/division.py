@@ -111,11 +111,8 @@ class Division:
         def drawn_as_in_one_process(old: Tensor, new: Tensor) -> Tensor:
             if type(new.op) is not RandomUniform or not self._samples.has_rows(old):
                 return new
-            (axis,), sizes, (own_sizes, key, zero) = (
-                self._samples.axes(old),
-                extents(new),
-                new.node.inputs,
-            )
+            (axis,), sizes = self._samples.axes(old), extents(new)
+            own_sizes, key, zero = new.node.inputs
             if axis == 0:
                 return apply(new.op, [own_sizes, key, first * (math.prod(sizes) // rows)]).output()
             # A shard's cells are not adjacent among the batch's, so it draws them all.

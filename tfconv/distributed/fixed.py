@@ -26,7 +26,7 @@ def fixed_value(tensor: Tensor) -> np.ndarray:
         return op.snapshot.array
     if isinstance(op, Table):
         return op.entries(known(tensor.node.inputs[0].spec.values or ()))
-    return np.array(tensor.spec.values, tensor.dtype).reshape(known(tensor.spec.shape))
+    return tensor.spec.entries().astype(tensor.dtype)
 
 
 def value_without_feeds(tensor: Tensor) -> np.ndarray | None:

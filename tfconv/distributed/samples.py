@@ -101,9 +101,7 @@ class Samples:
     def _differs(self, tensor: Tensor, by_default: bool) -> bool:
         """Arithmetic on sizes shows by its values whether it depends on the batch's."""
         small, large = self._small[tensor].spec.values, self._large[tensor].spec.values
-        return (
-            small != large if is_known(small) and is_known(large) else by_default or small != large
-        )
+        return small != large or (by_default and not is_known(small))
 
     def _keeps_apart(self, node: Node) -> bool:
         if not all(map(self._is_in_proportion, filter(self.has_rows, node.outputs))):

@@ -308,7 +308,7 @@ class Convolution(Layer):
             y = conv_transpose(x, weights, output_shape=sizes, **options)
         elif self.transposed:
             y = conv_transpose(x, weights, **options)
-            # Only the result's channels tell it of groups.
+            # `conv_transpose` assumes one group unless its output_shape has more channels.
             sizes, axis = extents(y), channel_axis("Convolution", y, self.data_format)
             if sizes[axis] != (features := self._sizes(x)[1]):
                 sizes[axis] = features

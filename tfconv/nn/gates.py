@@ -36,7 +36,8 @@ def split_gates(values: Mapping[Any, Any]) -> dict[Any, Any]:
 def _has_gates(name: Any, value: Any) -> bool:
     if not (isinstance(name, str) and (found := _OF_LSTM.search(name))):
         return False
-    shape = np.shape(value)[found[2].endswith("weights") :]
+    # [directions, gates, hidden], which in a matrix follow its inputs.
+    shape = np.shape(value)[1:] if found[2].endswith("weights") else np.shape(value)
     return len(shape) == 3 and shape[0] <= len(_DIRECTIONS) and shape[1] in PEEPING
 
 

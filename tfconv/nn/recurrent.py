@@ -74,12 +74,10 @@ class LSTM(Layer):
             getattr(value, "requires_grad", False) for value in state_dict.values()
         ):
             raise tc.ArgumentTypeError("LSTM.from_pytorch takes the result of module.state_dict()")
-        if not state_dict or (
-            odd := [key for key in state_dict if not _PYTORCH_KEY.fullmatch(key)]
-        ):
+        odd = [key for key in state_dict if not _PYTORCH_KEY.fullmatch(key)]
+        if odd or not state_dict:
             raise tc.ArgumentError(
-                f"LSTM.from_pytorch takes the state of one LSTM without projections, unlike "
-                f"{state_dict and odd}"
+                f"LSTM.from_pytorch takes the state of one LSTM without projections, unlike {odd}"
             )
         arrays = {key: as_array(value, key) for key, value in state_dict.items()}
         ends = sorted({(int(m[2]), m[3] or "") for m in map(_PYTORCH_KEY.fullmatch, arrays) if m})
@@ -158,19 +156,11 @@ class LSTM(Layer):
 
     def _parameters(self, number: int, x: Tensor) -> dict[str, Any]:
         gates = (1 + self.bidirectional, len(GATES), self.hidden)
-        initial: dict[str, Any] = {
-            kind: self.draw(
-                self.initializer,
-                (rows, *gates),
-                x.dtype,
-                (rows, 4 * self.hidden),
-                f"{kind}{number}",
-            )
-            for kind, rows in (
-                ("weights", self.known_extent(x, -1)),
-                ("recurrent_weights", self.hidden),
-            )
-        }
+        inputs = {"weights": self.known_extent(x, -1), "recurrent_weights": self.hidden}
+        initial: dict[str, Any] = {}
+        for kind, rows in inputs.items():
+            shape, fans = (rows, *gates), (rows, len(GATES) * self.hidden)
+            initial[kind] = self.draw(self.initializer, shape, x.dtype, fans, f"{kind}{number}")
         if self.bias:
             # A new cell remembers, which lets gradients reach far back from the start.
             initial["bias"] = np.zeros(gates, x.dtype)

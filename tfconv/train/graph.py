@@ -198,7 +198,7 @@ class TrainingGraph(Stepping):
         feeds: dict[Tensor, Any] = {fed[variable]: value for variable, value in values.items()}
         feeds |= {each.value: self._saved[each.value] for each in wiring.statistics}
         feeds |= {t: self._saved[t] for t in wiring.feeds.values() if t in self._saved}
-        # Its look at the variables would force the update to copy them.
+        # While `forward`'s views of the variables are alive, the update cannot work in place.
         for variable in wiring.variables.values():
             self._saved.pop(variable, None)
         session.run(step, feeds)

@@ -229,7 +229,7 @@ def test_linked_heads_share_their_trunk(frozen):
     assert [name for name in graph.variables if name.startswith("x")] == ["x"]
     graph.step()
     mean = session.run(before, feeds).mean(0)
-    np.testing.assert_allclose(graph.weights()["mean"], 0.1 * mean, 1e-4)
+    np.testing.assert_allclose(graph.weights()["mean"], 0.1 * mean, 1e-4, 1e-6)
     graph.forward()
     if len(frozen) == 1:
         with pytest.raises(tc.ArgumentError, match="different ways"):

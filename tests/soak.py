@@ -1,10 +1,13 @@
-"""Threads, new shapes, training and forks at once: `python -m tests.soak SECONDS`, on Linux."""
+"""Threads, new shapes, training and forks at once: `python -m tests.soak [SECONDS]`, on Linux.
 
-import multiprocessing
+Bounded caches fill in the first minutes, so the default is ten.
+"""
+
 import os
 import sys
 import threading
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -28,16 +31,20 @@ def convolve_a_new_shape(session, random):
     np.testing.assert_allclose(dw, y[..., 0].size, 1e-4)
 
 
-def main(seconds):
+def main(seconds=600):
     session, stop, sizes = tc.Session(), threading.Event(), []
     graph = Classifier.build().graph(train.Adam(), session=session)
 
     def in_a_child(random):
-        fork = multiprocessing.get_context("fork")
-        child = fork.Process(target=convolve_a_new_shape, args=(session, random.spawn(1)[0]))
-        child.start()
-        child.join()
-        assert child.exitcode == 0
+        (own,) = random.spawn(1)
+        if not (child := os.fork()):
+            try:
+                convolve_a_new_shape(session, own)
+                os._exit(0)
+            finally:
+                traceback.print_exc()
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
         time.sleep(0.5)
 
     def repeat(seed, work):
@@ -64,4 +71,4 @@ def main(seconds):
 
 
 if __name__ == "__main__":
-    main(float(sys.argv[1]))
+    main(*map(float, sys.argv[1:]))

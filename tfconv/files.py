@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import reprlib
 import secrets
 import shutil
 import zlib
@@ -15,7 +16,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 import safetensors.numpy
 
-from tfconv.graph.errors import DTypeError, Error
+from tfconv.graph.errors import ArgumentTypeError, DTypeError, Error
 
 PathLike = str | os.PathLike[str]
 
@@ -26,6 +27,12 @@ _UNREADABLE = (safetensors.SafetensorError, AttributeError, TypeError, ValueErro
 
 class InvalidFileError(Error, ValueError):
     """A file is damaged, is of another kind, or does not fit what it is loaded into."""
+
+
+def as_path(value: object, what: str) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise ArgumentTypeError(f"{what} must be a file's path, not {reprlib.repr(value)}")
+    return Path(value)
 
 
 @contextlib.contextmanager
@@ -61,11 +68,12 @@ class Format(NamedTuple):
             contents = safetensors.numpy.save(dict(arrays), metadata)
         except safetensors.SafetensorError as error:
             raise DTypeError(f"a {self.name} cannot hold these arrays: {error}") from None
-        with replacing(Path(path)) as file:
+        with replacing(as_path(path, f"a {self.name}'s path")) as file:
             file.write(contents)
 
     def read(self, path: PathLike) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-        Path(path).open("rb").close()  # for the system's own error, which names the path
+        path = as_path(path, f"a {self.name}'s path")
+        path.open("rb").close()  # for the system's own error, which names the path
         try:
             with safetensors.safe_open(path, "numpy") as file:
                 metadata = file.metadata() or {}

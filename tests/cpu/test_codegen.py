@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import attrs
 import numpy as np
@@ -127,6 +129,22 @@ class TestStore:
     def test_an_unusable_folder_is_no_error(self, folder):
         folder.write_text("a file is in the way")
         assert call(SumOfOdd(3), 6) == 9
+
+    def test_a_failed_write_leaves_nothing_behind(self, folder, monkeypatch):
+        def refuse(*_):
+            raise PermissionError
+
+        monkeypatch.setattr(Path, "replace", refuse)
+        assert (call(SumOfOdd(4), 6), list(folder.iterdir())) == (9, [])
+
+    def test_readers_see_whole_entries_among_writers_and_pruning(self, folder, monkeypatch):
+        def write_and_read(number):
+            store.write(f"key{number % 7}", bytes([number % 7]) * 5000)
+            return store.read(f"key{number % 7}") in (None, bytes([number % 7]) * 5000)
+
+        monkeypatch.setattr(store, "MOST_FILES", 5)
+        with ThreadPoolExecutor(8) as pool:
+            assert all(pool.map(write_and_read, range(500)))
 
     @pytest.mark.skipif(not hasattr(os, "geteuid"), reason="needs POSIX permissions")
     def test_a_folder_that_others_can_write_is_not_trusted(self, folder):

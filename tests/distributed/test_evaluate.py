@@ -291,6 +291,11 @@ def test_a_bad_feed_is_refused_at_the_call(feed, error, message):
         distributed.evaluate(x + 1, {x: feed})
 
 
+def test_a_masked_dask_array_is_refused_as_a_plain_operand():
+    with pytest.raises(tc.ArgumentTypeError, match="masked"):
+        tc.constant(da.ma.masked_equal(ONES, 0))
+
+
 def test_a_masked_chunk_is_refused_though_the_array_does_not_declare_it():
     x = tc.placeholder("float64", [None] * 3)
     masked = ONES.map_blocks(np.ma.masked_equal, 0, meta=np.empty((0, 0, 0)))

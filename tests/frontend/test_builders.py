@@ -90,6 +90,8 @@ def test_bad_options(options, message):
         (lambda: tc.conv_transpose(X, W), r"\[taps, taps, out / groups, in\]"),
         (lambda: tc.conv_transpose(DY, W, padding=9), "crops"),
         (lambda: tc.conv2D(np.ma.masked_array(X), W), "masked.*ambiguous"),
+        (lambda: tc.conv2D(list(np.ma.masked_array(X)), W), "masked.*ambiguous"),
+        (lambda: tc.constant(([[1.0]], [np.ma.masked_array([2.0])])), "masked.*ambiguous"),
         (lambda: tc.conv2D(None, W), "input must be an array of numbers"),
         (lambda: tc.conv2D(X > 0, W > 0), r"bool.*tc\.cast"),
         (lambda: tc.conv2D(tc.constant(X, "float64"), tc.constant(W)), r"float64.*tc\.cast"),

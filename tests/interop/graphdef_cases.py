@@ -87,6 +87,14 @@ def version_one_ops(graph):
     return [tc.conv3DBackpropInput(x, w, dy), tc.conv3DBackpropFilter(x, w, dy)]
 
 
+def skipping_cells(graph):
+    """SAME needs less than no padding here."""
+    x, w = graph.input(1, 5, 8, 4, 2), graph.weights(1, 2, 2, 2, 3)
+    options = {"strides": (5, 4, 1), "padding": "SAME"}
+    pools = (pool(x, (1, 2, 2), **options) for pool in (tc.max_pool, tc.avg_pool))
+    return [*with_gradients(tc.conv3D(x, w, **options), x, w), *pools]
+
+
 def empty_result(graph):
     x, w = tc.constant(graph.random(1, 2, 5, 2)), graph.weights(3, 3, 2, 4)
     return with_gradients(tc.conv2D(x, w), x, w)
@@ -174,7 +182,7 @@ def _window_cases():
                 yield f"{family}-{builder.__name__}-{name}", case
 
 
-_OTHERS = [small_cnn, second_order, transposed, version_one_ops, empty_result]
+_OTHERS = [small_cnn, second_order, transposed, version_one_ops, skipping_cells, empty_result]
 _OTHERS += [arithmetic, integers, rearranging, resizing]
 CASES = dict(_window_cases()) | {case.__name__: case for case in _OTHERS}
 

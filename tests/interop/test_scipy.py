@@ -92,8 +92,8 @@ def test_an_operator_takes_the_builders_layout_and_keywords():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: ours.convolve([1.0], [[1.0]]), "one rank"),
-        (lambda: ours.convolve([], [1.0]), "no 0"),
+        (lambda: ours.convolve([1.0], [[1.0]]), "differ in rank"),
+        (lambda: ours.convolve([], [1.0]), "no empty array"),
         (lambda: ours.convolve([1.0], [1.0], "circular"), "mode 'circular'"),
         (lambda: ours.correlate([[1, 2]], [[1], [2]], "valid"), "at least as large"),
         (lambda: ours.convolve([1.0], [1.0], "valid", boundary="wrap"), "nothing to fill"),

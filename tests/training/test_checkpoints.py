@@ -131,6 +131,24 @@ def test_a_kill_halfway_through_a_save_leaves_the_last_checkpoint(path):
     assert checkpoints.FORMAT.read(os.fspath(path))[1]["random_step"] == 1
 
 
+def test_a_failed_step_leaves_the_random_draws_for_the_next(session):
+    graph = Classifier.build().graph(train.SGD(0.1), session=session)
+    before = state_of(graph)
+    with pytest.raises(tc.Error):
+        graph.step(batch() | {"digit": np.full(8, 7)})
+    assert_same(state_of(graph), before)
+    graph.step(batch())
+    assert session.step == 1
+
+
+def test_arguments_in_the_wrong_order_are_named(path):
+    layer = nn.Dense(1)
+    with pytest.raises(tc.ArgumentTypeError, match="a layer and then a path"):
+        nn.save(path, layer)
+    with pytest.raises(tc.ArgumentTypeError, match="must be a file's path"):
+        train.load_checkpoint(layer, tc.Session(), layer)
+
+
 def test_unnamed_layers_keep_their_weights_however_the_graph_reaches_them(path):
     x, first, second = tc.placeholder("float32", [None, 4], "x"), nn.Dense(4), nn.Dense(4)
     outputs, feeds = {"first": first(x), "second": second(x)}, {"x": normal(2, 4)}

@@ -131,19 +131,19 @@ def test_a_refused_checkpoint_changes_neither_session_nor_optimizer(path, step, 
 
 
 @linux_only
-@pytest.mark.parametrize("kind", ["checkpoint", "layer", "onnx"])
+@pytest.mark.parametrize("kind", ["checkpoint", "layer", "onnx", "graphdef"])
 def test_a_save_that_runs_out_of_room_leaves_only_the_earlier_file(path, kind):
     import resource
 
-    onnx = (
-        pytest.importorskip("tfconv.interop.onnx", exc_type=ImportError) if kind == "onnx" else None
-    )
+    if kind in ("onnx", "graphdef"):
+        interop = pytest.importorskip(f"tfconv.interop.{kind}", exc_type=ImportError)
     session, layer, x = tc.Session("numpy"), nn.Dense(1000), tc.placeholder("float32", [1, 1000])
     y = layer(x)
     save = {
         "checkpoint": lambda: train.save_checkpoint(path, session, layer),
         "layer": lambda: nn.save(layer, path, session),
-        "onnx": lambda: onnx.save(path, x, y, session),
+        "onnx": lambda: interop.save(path, x, y, session),
+        "graphdef": lambda: interop.save(path, y, session),
     }[kind]
     path.write_bytes(b"earlier")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import numbers
 import operator
 import reprlib
 from collections.abc import Collection
@@ -110,29 +111,38 @@ def native(dtype: np.dtype) -> np.dtype:
 
 def as_array(value: Any, what: str) -> np.ndarray:
     """A plain numeric ndarray in any memory layout, without a copy where possible."""
+    array: np.ndarray = value
     if type(value) is not np.ndarray:
-        if isinstance(value, np.ndarray) and isinstance(value, np.ma.MaskedArray):
+        try:
+            array = np.asarray(value)
+        except (TypeError, ValueError) as error:
+            raise ArgumentTypeError(f"{what} is not an array: {error}") from None
+        if _holds_mask(value):
             raise ArgumentTypeError(
-                f"{what} is a masked array, and it is ambiguous what its masked cells should "
+                f"{what} is or holds a masked array, and it is ambiguous what masked cells should "
                 "count as; pass array.filled(0) to leave them out of sums, or "
                 "array.filled(np.nan) to mark every output that reads one"
             )
-        try:
-            value = np.asarray(value)
-        except (TypeError, ValueError) as error:
-            raise ArgumentTypeError(f"{what} is not an array: {error}") from None
-    array: np.ndarray = value
     if array.dtype.kind not in _KIND_RANK and not is_bfloat16(array.dtype):
         got = reprlib.repr(array.item()) if array.ndim == 0 else f"an array of {array.dtype}"
         raise DTypeError(f"{what} must be an array of numbers, not {got}")
     return array
 
 
+def _holds_mask(value: object) -> bool:
+    """`np.asarray` drops the masks of a list's items and of a Dask array's chunks too."""
+    if not isinstance(value, list | tuple):
+        chunk = getattr(value, "_meta", value)
+        return isinstance(chunk, np.ndarray) and isinstance(chunk, np.ma.MaskedArray)
+    is_flat = all(issubclass(kind, numbers.Number) for kind in set(map(type, value)))
+    return not is_flat and any(map(_holds_mask, value))
+
+
 def check_convertible(source: np.dtype, target: np.dtype, what: str) -> None:
     if _KIND_RANK[kind_of(source)] > _KIND_RANK[kind_of(target)]:
         raise DTypeError(
             f"{what} is {source}, and converting it to {target} would lose more than rounding; "
-            "convert explicitly with tc.cast"
+            "convert explicitly, with astype or tc.cast"
         )
 
 
@@ -152,7 +162,7 @@ def conform(array: np.ndarray, dtype: np.dtype, what: str, *, copy: bool = False
     if not np.can_cast(array.dtype, dtype) and (lost := _out_of_range(array, converted)).size:
         raise RangeError(
             f"{what} holds {lost[0]}, which is outside the range of {dtype}; "
-            "use a wider dtype, or convert explicitly with tc.cast"
+            "use a wider dtype, or convert explicitly, with astype or tc.cast"
         )
     return converted
 

@@ -146,10 +146,15 @@ def _checked(kind: str, x: Shape, w: Shape, mode: str, method: str, boundary: st
     for what, value, choices in (("mode", mode, _PADS), ("boundary", boundary, BOUNDARIES)):
         if value not in choices:
             raise tc.ArgumentError(f"{kind}: {what} {value!r} is not one of {', '.join(choices)}")
-    if len(x) != len(w) or len(x) > MAX_RANK or 0 in (*x, *w):
+    if len(x) != len(w):
         raise tc.ShapeError(
-            f"{kind}: shapes {list(x)} and {list(w)} need one rank, of at most {MAX_RANK}, and no 0"
+            f"{kind}: shapes {list(x)} and {list(w)} differ in rank; give the filter an axis of 1 "
+            "for each that it should not mix, as in kernel[..., None] for colours"
         )
+    if len(x) > MAX_RANK:
+        raise tc.ShapeError(f"{kind} takes at most {MAX_RANK} axes, not {len(x)}")
+    if 0 in (*x, *w):
+        raise tc.ShapeError(f"{kind} takes no empty array; the shapes are {list(x)} and {list(w)}")
     if mode != "valid":
         return mode == "full" and boundary == "constant" and math.prod(w) > math.prod(x)
     if boundary != "constant":

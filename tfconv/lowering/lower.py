@@ -104,8 +104,8 @@ def _check_feeds_suffice(nodes: list[Node], roots: list[Node], fed: dict[Tensor,
     ]
     if missing:
         raise ArgumentError(
-            f"no feed for the placeholder {' or '.join(missing)}; give it a value, as in "
-            "session.run(y, {x: array}), or list it, as in session.compile(y, [x])"
+            f"no feed for the placeholder {' or '.join(missing)}; give it a value among the feeds, "
+            "as in session.run(y, {x: array}), or list it, as in session.compile(y, [x])"
         )
 
 

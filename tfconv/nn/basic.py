@@ -130,7 +130,12 @@ class Sequential(Layer):
         return self.sublayers[key] if isinstance(key, str) else self.layers[key]
 
     def forward(self, x: Tensor, training: bool) -> Tensor:
-        for step in self.layers:
+        for index, step in enumerate(self.layers):
+            if isinstance(step, Layer) and isinstance(x, tuple):
+                raise ArgumentError(
+                    f"Sequential: step {index} takes one tensor, but the one before it gives "
+                    f"{len(x)} results; put a function that picks one between them"
+                )
             x = step(x, training) if isinstance(step, Layer) else step(x)
         return x
 

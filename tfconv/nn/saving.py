@@ -47,6 +47,8 @@ def save(
     layer: Layer, path: PathLike, session: tc.Session | None = None, *, weights: bool = True
 ) -> None:
     """Writes a layer that `load` can make again, with the session's values unless not `weights`."""
+    if not isinstance(layer, Layer):
+        raise tc.ArgumentTypeError(f"nn.save takes a layer and then a path, not {layer!r} first")
     variables = layer.variables if weights else {}
     if weights and (session is None or not layer.is_built):
         raise tc.ArgumentError(
@@ -91,7 +93,7 @@ def _described(value: Any, seen: list[Layer]) -> Any:
         return value.tolist()
     if value is None or isinstance(value, int | float | str):
         return value
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | range):
         return [_described(item, seen) for item in value]
     if value in seen:
         return {"same_as": seen.index(value)}

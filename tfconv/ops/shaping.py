@@ -185,6 +185,8 @@ def as_sizes(value: Any, what: str) -> Tensor:
     """An integer vector from a tensor, or from a sequence of ints and 0-d integer tensors."""
     if isinstance(value, Tensor):
         return value
+    if hasattr(value, "as_list") or hasattr(value, "__array__"):  # another library's shape or array
+        value = np.asarray(value)
     if not is_sequence(value) or any(entry is None for entry in value):
         raise ArgumentTypeError(
             f"{what} must be a sequence of ints or an integer tensor, not {value!r}; "

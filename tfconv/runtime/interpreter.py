@@ -80,7 +80,7 @@ class Interpreter:
     def runner(self) -> Runner:
         program, steps = self.binding.program, self.binding.steps
         if program.updates:
-            return self._run_and_commit
+            return self._transact
         if (
             len(steps) == 1
             and len(steps[0].inputs) == 2
@@ -138,25 +138,28 @@ class Interpreter:
         results = self.compute(feeds, self.calls, self._draw_step())
         return results[0] if len(results) == 1 else results
 
-    def _run_and_commit(self, feeds: tuple[np.ndarray, ...]) -> Any:
-        state, in_place, count = self._state, self.binding.in_place, len(self._assigned)
-        with state.update_lock:
-            slots, arena = self._execute(feeds, self._before_updates, self._draw_step())
-            outputs = [
-                None if not output or output.slot in in_place else self._export(slots, output)
-                for output in self.binding.outputs
-            ]
-            updates = [
-                (variable, Snapshot(value))
-                for variable, value in zip(self._assigned, outputs, strict=False)
-                if value is not None
-            ]
-            if in_place:
-                self._overwrite(slots, updates)
-            else:
-                state.commit(updates)
-            if arena is not None:
-                self._engine.return_arena(arena)
+    def _transact(self, feeds: Sequence[np.ndarray]) -> Any:
+        run = functools.partial(self._run_and_commit, feeds)
+        return self._state.transact(run, is_random=bool(self.binding.program.step))
+
+    def _run_and_commit(self, feeds: Sequence[np.ndarray], step: int) -> Any:
+        in_place, count = self.binding.in_place, len(self._assigned)
+        slots, arena = self._execute(feeds, self._before_updates, step)
+        outputs = [
+            None if not output or output.slot in in_place else self._export(slots, output)
+            for output in self.binding.outputs
+        ]
+        updates = [
+            (variable, Snapshot(value))
+            for variable, value in zip(self._assigned, outputs, strict=False)
+            if value is not None
+        ]
+        if in_place:
+            self._overwrite(slots, updates)
+        else:
+            self._state.commit(updates)
+        if arena is not None:
+            self._engine.return_arena(arena)
         return outputs[count] if len(outputs) == count + 1 else outputs[count:]
 
     def _overwrite(self, slots: list[Buffer], updates: list[tuple[Variable, Snapshot]]) -> None:

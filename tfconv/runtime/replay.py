@@ -56,8 +56,9 @@ class Replayer(Interpreter):
 
     def runner(self) -> Runner:
         program, steps = self.binding.program, self.binding.steps
-        is_lone = len(steps) <= 1 and not (program.updates or program.step)
-        return self._run_alone if is_lone else self._replay
+        if program.updates:
+            return self._transact
+        return self._run_alone if len(steps) <= 1 and not program.step else self._run
 
     def evict(self) -> None:
         self._graph = None
@@ -78,12 +79,15 @@ class Replayer(Interpreter):
             return self._engine.device.publish(result if is_own else self._copy(result))
         return self._engine.device.read(result)
 
-    def _replay(self, feeds: Sequence[Any]) -> Any:
-        updating = self._state.update_lock if self._assigned else contextlib.nullcontext()
-        with updating, self._lock:
-            step = [np.array(self._draw_step(), np.int64) for _ in self.binding.program.step]
-            results, values = self._with_room(lambda: self._launch([*feeds, *step]))
-            self._state.commit(zip(self._assigned, values, strict=True))
+    def _run(self, feeds: Sequence[Any]) -> Any:
+        return self._run_and_commit(feeds, self._draw_step())
+
+    def _run_and_commit(self, feeds: Sequence[Any], step: int) -> Any:
+        with self._lock:
+            steps = [np.array(step, np.int64) for _ in self.binding.program.step]
+            results, values = self._with_room(lambda: self._launch([*feeds, *steps]))
+            if self._assigned:
+                self._state.commit(zip(self._assigned, values, strict=True))
             self._made = [value.version for value in values]
         return results[0] if len(results) == 1 else results
 

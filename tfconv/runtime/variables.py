@@ -10,7 +10,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from tfconv.ops.state import Variable
 
 # Each is a built-in and its arguments.
 Calls = Sequence[Sequence[Any]]
+T = TypeVar("T")
 
 
 class _Loan:
@@ -51,6 +52,7 @@ class State:
         self._lock = threading.RLock()
         # How many runs have drawn random numbers.
         self.step = 0
+        self._has_committed = False
         # Both are keyed by the variable's id, and lose an entry when its variable dies.
         self._values: dict[int, Snapshot] = {}
         self._watchers: dict[int, weakref.ref[Variable]] = {}
@@ -103,7 +105,7 @@ class State:
         staged = {id(variable): value for variable, value in updates}
         # Freeing a value can run Python code, so the old ones outlive the update.
         replaced = [self._values[key] for key in staged]
-        calls = [*writes, (self._values.update, staged)]
+        calls = [*writes, (self._values.update, staged), (setattr, self, "_has_committed", True)]
         collections.deque(itertools.starmap(operator.call, calls), maxlen=0)
         replaced.clear()
 
@@ -111,6 +113,19 @@ class State:
         with self._lock:
             self.step = (step := self.step) + 1
         return step
+
+    def transact(self, run: Callable[[int], T], *, is_random: bool) -> T:
+        """Calls `run` with its step. If it commits nothing, the next run gets the same step."""
+        with self.update_lock:
+            before, self._has_committed = self.step, False
+            try:
+                return run(self.next_step() if is_random else 0)
+            except BaseException:
+                with self._lock:
+                    # Unless another thread has drawn since.
+                    if is_random and not self._has_committed and self.step == before + 1:
+                        self.step = before
+                raise
 
 
 _states: weakref.WeakSet[State] = weakref.WeakSet()

@@ -116,7 +116,7 @@ def _needed_rewrite(op: ConvolutionOp, x: Tensor, w: Tensor) -> Rewrite | None:
         return _in_two_dimensions
     if max(op.dilations) > 1 and not is_conv2d:
         return _by_phase
-    if op.padding in (Padding.CAUSAL, Padding.FULL):
+    if op.padding in (Padding.CAUSAL, Padding.FULL) or windows.is_padded_wrongly(op, w.shape[:-2]):
         return _with_pads_resolved
     if op.rank == 3 and not isinstance(op.padding, Padding):
         return _with_pads_resolved

@@ -63,7 +63,7 @@ def _simplified(op: PoolOp, x: Tensor, highest_rank: int) -> Tensor | None:
     if rank == 1:
         y = _pooled(op, expand_dims(x, 1), window=(1, *op.window), **windows.as_one_row(op))
         return squeeze(y, 1)
-    if op.padding not in (Padding.VALID, Padding.SAME):
+    if op.padding not in (Padding.VALID, Padding.SAME) or windows.is_padded_wrongly(op, op.window):
         return _pooled(op, _padded(op, x), padding=Padding.VALID)
     return None
 

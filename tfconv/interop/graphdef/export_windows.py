@@ -20,6 +20,12 @@ def as_one_row(op: Windowed) -> dict[str, Any]:
     return {"padding": padding, "strides": (1, *op.strides), "dilations": (1, *op.dilations)}
 
 
+def is_padded_wrongly(op: Windowed, taps: Sequence[int | None]) -> bool:
+    """TensorFlow's plain 3-D kernels crop the input where SAME needs less than no padding."""
+    skips_cells = any(stride > (count or 1) for stride, count in zip(op.strides, taps, strict=True))
+    return len(taps) == 3 and op.padding is Padding.SAME and skips_cells
+
+
 def spatial_pads(op: Windowed, x: Tensor, taps: Sequence[Size]) -> Sides:
     _, sizes, _ = op.data_format.split(extents(x))
     return sides_of(op, sizes, taps)

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from tensorboard.compat.proto import graph_pb2
 
+from tfconv.files import PathLike, as_path, replacing
 from tfconv.graph.errors import ArgumentTypeError
 from tfconv.graph.names import UniqueNames
 from tfconv.graph.nesting import flatten
 from tfconv.graph.spec import is_known
-from tfconv.graph.tensor import Node, Tensor, ordered
+from tfconv.graph.tensor import Node, Tensor, node_of, ordered
 from tfconv.interop.errors import UnsupportedError
 from tfconv.interop.freezing import frozen_values
 from tfconv.interop.graphdef.export_rules import closer_to_native
@@ -33,7 +34,7 @@ def as_graph_def(fetches: Any, session: Session | None = None) -> Any:
     Its nodes are named by `tensor.name`. Variables become constants that hold their values in
     `session`. The message is of tensorboard's class, which serialises as TensorFlow's does.
     """
-    roots = [_node_of(fetch) for fetch in flatten(fetches)]
+    roots = [_checked_node(fetch) for fetch in flatten(fetches)]
     nodes = ordered(roots)
     placeholders = [node for node in nodes if isinstance(node.op, Placeholder)]
     values = frozen_values(nodes, session, "as_graph_def")
@@ -41,13 +42,21 @@ def as_graph_def(fetches: Any, session: Session | None = None) -> Any:
     return writer.write([*placeholders, *roots])
 
 
-def _node_of(fetch: object) -> Node:
+def save(path: PathLike, fetches: Any, session: Session | None = None) -> None:
+    """Writes `as_graph_def(fetches, session)`. A failure leaves an existing file as it was."""
+    path = as_path(path, "graphdef.save: path")
+    contents = as_graph_def(fetches, session).SerializeToString()
+    with replacing(path) as file:
+        file.write(contents)
+
+
+def _checked_node(fetch: object) -> Node:
     if not isinstance(fetch, Tensor | Node):
         raise ArgumentTypeError(
             f"as_graph_def: fetches must be tensors, or lists, tuples or dicts of them, "
             f"not a {type(fetch).__name__}"
         )
-    return fetch.node if isinstance(fetch, Tensor) else fetch
+    return node_of(fetch)
 
 
 def _legal(name: str) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import secrets
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +11,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 import tfconv as tc
-from tfconv.files import replacing
+from tfconv.files import PathLike, as_path, replacing
 from tfconv.graph.names import UniqueNames
 from tfconv.graph.nesting import Tensors, named_tensors
 from tfconv.graph.tensor import Tensor, ordered
@@ -29,10 +28,7 @@ SMALLEST_EXTERNAL_BYTES = 1024
 
 
 def save(
-    path: str | os.PathLike[str],
-    inputs: Tensors,
-    outputs: Tensors,
-    session: tc.Session | None = None,
+    path: PathLike, inputs: Tensors, outputs: Tensors, session: tc.Session | None = None
 ) -> None:
     """Writes the graph from `inputs` to `outputs`. A failure leaves an existing file as it was.
 
@@ -42,7 +38,7 @@ def save(
         outputs: likewise.
         session: holds the values of the graph's variables, if it has any.
     """
-    names = UniqueNames()
+    path, names = as_path(path, "onnx.save: path"), UniqueNames()
     named_inputs = named_tensors(inputs, "onnx.save: inputs", names)
     named_outputs = named_tensors(outputs, "onnx.save: outputs", names)
     if not named_outputs or len(set(named_inputs.values())) < len(named_inputs):
@@ -60,7 +56,7 @@ def save(
         producer_name="tfconv",
         producer_version=tc.__version__,
     )
-    _write(Path(path), model, translation.weights)
+    _write(path, model, translation.weights)
 
 
 def _declared(tensors: Mapping[str, Tensor]) -> list[onnx.ValueInfoProto]:

@@ -44,7 +44,7 @@ def _checksum(key: str, code: bytes) -> bytes:
 
 def _folder() -> Path:
     root = os.environ.get("TFCONV_CACHE_DIR") or platformdirs.user_cache_dir("tfconv")
-    folder = Path(root) / "tfconv-kernels"
+    folder = Path(root).expanduser() / "tfconv-kernels"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     # What is read here gets executed, so nobody else may be able to put it here.
     if hasattr(os, "geteuid"):

@@ -11,6 +11,7 @@ from tests.oracle import Layer
 from tests.processes import call_in_fresh_process, run_python
 from tfconv import nn
 from tfconv.engines.cuda import CudaEngine, compiler
+from tfconv.graph.nesting import flatten
 from tfconv.ops.elementwise import elementwise
 
 pytestmark = pytest.mark.cuda
@@ -57,7 +58,7 @@ def planned_codes(monkeypatch):
         *product([auto], everything),
         *product([direct], everything[:2]),
     ]:
-        executable = session._executable(tc.nesting.flatten(fetches), feeds)
+        executable = session._executable(flatten(fetches), feeds)
         executable.interpreter([np.broadcast_to(np.zeros((), t.dtype), t.shape) for t in feeds])
     return list(codes)
 

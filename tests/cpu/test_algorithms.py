@@ -59,6 +59,24 @@ def test_planted_values_stay_local_at_any_thread_count(algorithm, data):
             harness.assert_same_bits(shared, alone)
 
 
+@pytest.mark.parametrize("machine", ["host", "cramped"])
+@pytest.mark.parametrize("channels_first", [False, True])
+def test_a_fed_filter_in_sections_keeps_its_bits_at_any_thread_count(machine, channels_first):
+    layer = suitable("Winograd", in_channels=70, out_channels=150, channels_first=channels_first)
+    x, w, dy = operands = layer.normal_operands()
+    plant(x, layer, "faint region", np.random.default_rng(0))
+    w[..., 140] *= np.eye(3)[..., None]  # so that the last section has a verdict of its own
+    sessions = [forced_session("Winograd", machine, threads, pick=1) for threads in (1, 5)]
+    alone, shared = (Checker(s).check(layer, operands, constant_filter=False) for s in sessions)
+    for first, second in zip(alone, shared, strict=True):
+        harness.assert_same_bits(first, second)
+    fed = tc.placeholder(w.dtype, w.shape)
+    y = harness.build(layer, "forward", (x, fed, dy))
+    np.testing.assert_array_equal(
+        sessions[1].run(tc.relu(y + dy), {fed: w}), np.maximum(alone[0] + dy, 0)
+    )
+
+
 @each_algorithm
 def test_explain_names_the_algorithm(algorithm):
     layer = suitable(algorithm)

@@ -214,4 +214,4 @@ class _StripTask(Routine):
             with k.loop(piece.step_count) as index:
                 step = piece.steps.pointer() + index * len(pool.Step._fields)
                 batch = k.table([step.address(), buffers.address(), own, 0, 1, 0])
-                k.call(self.run_tasks, batch, 0, 0, k.read(pool.Step, step).tasks, 0)
+                k.call(self.run_tasks, batch, 0, 0, k.read(pool.Step, step).tasks, pool.NO_SECTION)

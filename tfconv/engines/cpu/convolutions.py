@@ -17,7 +17,7 @@ from tfconv.engines.cpu.machine import CACHE_LINE
 from tfconv.engines.cpu.memory import allocator
 from tfconv.engines.cpu.operations.epilogue import Epilogue
 from tfconv.engines.cpu.packing import Packing
-from tfconv.engines.cpu.pool import OWN, WORKSPACE, Operand, array
+from tfconv.engines.cpu.pool import OWN, WORKSPACE, array
 from tfconv.engines.cpu.work import Work
 from tfconv.engines.protocol import Preparation
 
@@ -53,8 +53,8 @@ def correlate(
         prepare = _packer(tuple(placements), arena.size, team)
         return Work(name, [*setup, *main, *last], operands, 0, {1: prepare})
     stages = list(setup)
-    for stage, (packing, in_filter, _) in zip(main, placements, strict=True):
-        stages += _with_packing(stage, packing, array(1, in_filter), team, arena)
+    for stage, (_, plan), placement in zip(main, plans, placements, strict=True):
+        stages += _with_packing(stage, plan, placement.in_filter, team, arena)
     return Work(name, [*stages, *last], operands, arena.size)
 
 
@@ -80,23 +80,24 @@ def _packed_bytes(packing: Packing) -> int:
 
 
 def _with_packing(
-    stage: Stage, packing: Packing, w: Operand, team: Team, workspace: Arena
+    stage: Stage, plan: Forward, w_at: int, team: Team, workspace: Arena
 ) -> list[Stage]:
-    """A stage for a fed filter. Each thread packs a small one for itself.
+    """A stage for a fed filter. Each thread packs a small one, or a large one's sections, itself.
 
     That spares a barrier, and lines that one core writes and another reads, which between distant
     cores can take longer than the whole convolution.
     """
     x, _, y = stage.operands
-    size = round_up(_packed_bytes(packing), CACHE_LINE)
+    size = round_up(_packed_bytes(plan.packing), CACHE_LINE)
     packed = OWN._replace(byte=stage.scratch_bytes)
-    prologue = packing.pack(w, packed)
+    prologues = [each.pack(array(1, w_at + start), packed) for start, each in plan.sections]
     each_has = stage.cycles / min(team.threads, stage.tasks)
-    if size <= _OWN_FILTER_BYTES and sum(step.cycles for step in prologue) < 0.4 * each_has:
-        stage = stage._replace(scratch_bytes=packed.byte + size, prologue=prologue)
+    is_light = size <= _OWN_FILTER_BYTES and sum(s.cycles for s in prologues[0]) < 0.4 * each_has
+    if is_light or len(prologues) > 1:
+        stage = stage._replace(scratch_bytes=packed.byte + size, prologues=prologues)
         return [stage._replace(operands=(x, packed, y))]
     packed = WORKSPACE._replace(byte=workspace.take(size, 1))
-    return [*packing.pack(w, packed), stage._replace(operands=(x, packed, y))]
+    return [*plan.packing.pack(array(1, w_at), packed), stage._replace(operands=(x, packed, y))]
 
 
 class _Placement(NamedTuple):

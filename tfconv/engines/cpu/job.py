@@ -76,7 +76,8 @@ class Stage(NamedTuple):
     tasks: int
     cycles: float
     scratch_bytes: int = 0
-    prologue: Sequence[Stage] = ()  # what each thread runs for itself before its first task
+    # For each equal section of the tasks, what a thread runs for itself before it takes any.
+    prologues: Sequence[Sequence[Stage]] = ()
     epilogue: Stage | None = None  # its tasks each follow the task of the same index
     tasks_per_round: int = 0  # if any: a round starts only when the one before it has ended
 
@@ -195,6 +196,7 @@ class Team(NamedTuple):
     def _step(self, stage: Stage, *, checks_signals: bool = False) -> Step[int]:
         team = max(min(self.threads, stage.tasks, int(2 * stage.cycles / PARALLEL_CYCLES)), 1)
         between_checks = team * math.ceil(stage.tasks * _SLICE_CYCLES / max(stage.cycles, 1))
+        prologues = [pool.Prologue(self.steps(each), len(each)) for each in stage.prologues]
         return Step(
             task=Address.of_code(compiler.load(stage.routine, self.machine)),
             parameters=stage.parameters,
@@ -203,8 +205,8 @@ class Team(NamedTuple):
             threads=team,
             tasks_per_slice=stage.tasks_per_round or between_checks,
             tasks_per_check=checks_signals * between_checks,
-            prologue=self.steps(stage.prologue) if stage.prologue else 0,
-            prologue_steps=len(stage.prologue),
+            prologues=Table.of(*prologues) if prologues else 0,
+            tasks_per_section=stage.tasks // len(prologues) if prologues else 0,
             epilogue=self.steps([stage.epilogue]) if stage.epilogue else 0,
         )
 

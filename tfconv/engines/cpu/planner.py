@@ -91,10 +91,11 @@ class Planner:
         if depthwise.applies(c, machine):
             yield depthwise.Depthwise(c, machine)
         if self._may_transform(c):
+            options = {"constant_filter": constant_filter, "cold_filter": self.cold_filter}
             for tiles in tiling.promising(c, cold_filter=self.cold_filter):
-                yield Winograd(
-                    c, machine, tiles, constant_filter=constant_filter, cold_filter=self.cold_filter
-                )
+                yield Winograd(c, machine, tiles, **options)
+                if not constant_filter:
+                    yield Winograd(c, machine, tiles, **options, in_sections=True)
 
     def gradient_candidates(self, c: Correlation) -> Iterator[FilterGradient]:
         machine = self.team.machine

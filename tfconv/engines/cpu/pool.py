@@ -18,6 +18,7 @@ import numpy as np
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
 
 MOST_THREADS = 256
+NO_SECTION = -1
 _SPINS = 8192  # 0.1 to 0.3 ms of pauses: enough to bridge the Python between two kernels
 _NAP_MICROSECONDS = 20
 
@@ -71,9 +72,15 @@ class Step(NamedTuple, Generic[N]):
     threads: N
     tasks_per_slice: N
     tasks_per_check: N  # for signals, or 0 for never
-    prologue: N  # steps that each thread runs in full, for itself, before its first task
-    prologue_steps: N
+    # The tasks may fall in sections, each with a Prologue that a thread runs for itself first.
+    prologues: N
+    tasks_per_section: N  # or 0
     epilogue: N  # a step, or 0, whose tasks each follow the task of the same index
+
+
+class Prologue(NamedTuple, Generic[N]):
+    steps: N
+    step_count: N
 
 
 class Batch(NamedTuple):
@@ -87,11 +94,11 @@ class Batch(NamedTuple):
 
 @attrs.frozen
 class RunTasks(Routine):
-    """Runs a range of a batch's tasks, after its prologue if they are this thread's first."""
+    """Runs a range of a batch's tasks. Takes and returns the section that the thread is set for."""
 
     def emit(
-        self, k: Function, posted: Pointer, thread: Int, start: Int, stop: Int, earlier: Int
-    ) -> None:
+        self, k: Function, posted: Pointer, thread: Int, start: Int, stop: Int, ready: Int
+    ) -> Int:
         batch = k.read(Batch, posted)
         own = batch.scratch + thread * batch.scratch_bytes
 
@@ -111,25 +118,30 @@ class RunTasks(Routine):
             )
 
         main = k.read(Step, batch.step.pointer())
-        with k.when(earlier.equals(0)), k.loop(main.prologue_steps) as position:
-            step = k.read(Step, main.prologue.pointer(), position)
-            with k.loop(step.tasks) as index:
-                run(step, index)
+        prepared = k.table([ready])
         with k.loop(stop, start=start) as index:
+            with k.when(main.tasks_per_section > 0):
+                section = index // main.tasks_per_section
+                prologue = k.read(Prologue, main.prologues.pointer(), section)
+                with k.when(~section.equals(prepared[0])), k.loop(prologue.step_count) as position:
+                    step = k.read(Step, prologue.steps.pointer(), position)
+                    with k.loop(step.tasks) as task:
+                        run(step, task)
+                prepared[0] = section
             run(main, index)
             with k.when(main.epilogue > 0):
                 run(k.read(Step, main.epilogue.pointer()), index)
+        return prepared[0]
 
 
 def _drain(k: Function, posted: Pointer, thread: Int) -> None:
-    batch, done = k.read(Batch, posted), k.table([0])
+    batch, ready = k.read(Batch, posted), k.table([NO_SECTION])
     with k.loop(batch.threads) as turn:
         share = batch.pool.pointer() + (thread + turn) % batch.threads * _SLOT
         with k.repeat() as stop_if:
             index = (share + _NEXT).fetch_add(1)
             stop_if(index >= share[_END])
-            k.call(RunTasks(), posted, thread, index, index + 1, done[0])
-            done[0] = 1
+            ready[0] = k.call(RunTasks(), posted, thread, index, index + 1, ready[0])
 
 
 @attrs.frozen
@@ -181,7 +193,7 @@ def run_batch(k: Function, batch: Batch, start: Int, stop: Int) -> None:
 
     posted = k.table(batch)
     with k.when(~shared[0]):
-        k.call(RunTasks(), posted, 0, start, stop, 0)
+        k.call(RunTasks(), posted, 0, start, stop, NO_SECTION)
 
     with k.when(shared[0]):
         with k.loop(batch.threads) as thread:

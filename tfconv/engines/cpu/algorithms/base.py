@@ -128,6 +128,11 @@ class Forward(Algorithm):
 
     packing: Packing
 
+    @property
+    def sections(self) -> Sequence[tuple[int, Packing]]:
+        """The parts of the filter that are packed at a time, each with its offset in bytes."""
+        return [(0, self.packing)]
+
     @abc.abstractmethod
     def stage(self, exact: Correlation, x: Operand, packed: Operand, y: Operand) -> Stage: ...
 

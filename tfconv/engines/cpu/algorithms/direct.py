@@ -123,7 +123,7 @@ class Direct(PanelForward):
                 patch_at=scratch.take(patch.size, self.itemsize),
                 results_at=scratch.take(0 if self.in_place else self.results.size, totals.itemsize),
                 rows_at=scratch.take(2 * math.prod(counts)),
-                streams_x=c.groups == 1
+                streams_x=self.box[-2] == c.groups
                 and packing.size * self.itemsize < self.machine.l2_bytes / 1.9,
             )
         )

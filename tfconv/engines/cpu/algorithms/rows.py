@@ -109,10 +109,17 @@ class _Rows(Algorithm):
                     c.axes, axis, spacing, (registers // 2 - 1) // outputs**2 or 1
                 )
                 height = min(sliding.tallest(registers, max(pieces.counts), outputs), 16)
-                if line < 4 * height:
+                is_short = line < 4 * height
+                if is_short:
                     height = -(-line // -(-line // height))
                 tile = Tile(c.compute, self.lanes, height, outputs, tuple(pieces.counts), totals)
-                yield pieces, [tile._replace(height=h) for h in sliding.heights(height)]
+                yield (
+                    pieces,
+                    [
+                        tile._replace(height=h)
+                        for h in sliding.heights(height, is_short * line % height)
+                    ],
+                )
 
     def _compute_cycles(self, pieces: Pieces, tiles: list[Tile], counts: Sequence[int]) -> float:
         c, units = self.correlation, [*counts[:-1], -(-counts[-1] // self.lanes)]

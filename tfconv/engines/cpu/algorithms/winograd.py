@@ -30,12 +30,18 @@ from tfconv.engines.cpu.patch import Layout, Transfer, skewed
 from tfconv.engines.cpu.routines.product import Factors, Product, Repeats
 from tfconv.engines.cpu.routines.transform import Place, Transform
 from tfconv.engines.cpu.summation import BLOCK
+from tfconv.engines.forking import cached_property
+
+_SECTION_SHARE = 0.3  # of the level-3 cache
+_NEAR, _FAR = 12, 2.5  # bytes of the filter in each cycle
 
 
 class _Parameters(NamedTuple, Generic[N]):
     filter: N
+    last_filter: N  # that of a last, narrower section
     room: N
     outputs: N
+    section: N
     in_place: N
     careful_bonus: N
     terms: N  # for direct sums
@@ -47,25 +53,32 @@ class _Parameters(NamedTuple, Generic[N]):
 
 
 class Winograd(Tiled, PanelForward):
-    spill = 0.006
+    """With `in_sections`, a thread transforms the filter for a few outputs, and then uses that.
+
+    Each section transforms x anew, but a large fed filter does not go out to memory and back.
+    """
+
+    spill = 0.02
 
     def __init__(
-        self,
-        correlation: Correlation,
-        machine: Machine,
-        tiling: Tiling,
-        *,
-        constant_filter: bool,
-        cold_filter: bool,
-    ) -> None:
+        self, correlation: Correlation, machine: Machine, tiling: Tiling, *,
+        constant_filter: bool, cold_filter: bool, in_sections: bool = False,
+    ) -> None:  # fmt: skip
         super().__init__(correlation, machine, tiling)
-        c = correlation
-        self.extents = (*c.positions, c.groups, c.outputs)
-        self.granules = (*self.tile_spans, 1, self.product.width)
+        c, width = correlation, self.product.width
         self._constant_filter = constant_filter
-        self._filter_bytes = tiling.points * c.groups * c.inputs * c.outputs * self.itemsize
-        self._far = cold_filter or self._filter_bytes > machine.l3_share_bytes
-        self._bytes_per_cycle = 2.5 if self._far else 12
+        output_bytes = tiling.points * c.groups * c.inputs * self.itemsize
+        self._filter_bytes = output_bytes * c.outputs
+        self.section = c.outputs
+        if in_sections and c.groups == 1:
+            fitting = max(int(_SECTION_SHARE * machine.l3_share_bytes) // output_bytes // width, 1)
+            count = round_up(-(-c.outputs // (fitting * width)), machine.nominal_threads)
+            self.section = min(round_up(-(-c.outputs // count), width), c.outputs)
+        self.section_count = -(-c.outputs // self.section)
+        self.extents = (*c.positions, c.groups, self.section)
+        self.granules = (*self.tile_spans, 1, self.section if self.section_count > 1 else width)
+        is_far = cold_filter or output_bytes * self.section > machine.l3_share_bytes
+        self._bytes_per_cycle = _FAR if is_far else _NEAR
 
     @property
     def cycles(self) -> float:
@@ -73,7 +86,28 @@ class Winograd(Tiled, PanelForward):
             return super().cycles
         vectors = self._filter_bytes / self.tiling.points / self.machine.vector_bytes
         transform = vectors * self.tiling.cycles["G"]
-        return super().cycles + transform + self._filter_bytes * (0.4 if self._far else 0.03)
+        # The larger what is written, the more of it is no longer in any cache.
+        crowding = self._filter_bytes / self.section_count / self.machine.l3_share_bytes
+        writing = self._filter_bytes * min(0.05 + 0.4 * crowding, 0.4)
+        return super().cycles * self.correlation.outputs / self.section + transform + writing
+
+    def _choose_box(self, threads: int) -> tuple[tuple[int, ...], float]:
+        if self._filter_bytes < _SECTION_SHARE * self.machine.l3_share_bytes:
+            self._bytes_per_cycle = _NEAR  # however cold it is for the first box
+        box, work = self._search(self.extents, -(-threads // self.section_count))
+        return box, work * self.section_count
+
+    def extents_for(self, exact: Correlation) -> tuple[int, ...]:
+        return (*exact.positions, exact.groups, exact.outputs)
+
+    @cached_property
+    def sections(self) -> list[tuple[int, Transformed]]:
+        whole, found = Filter.of(self.correlation), []
+        for first in range(0, whole.outputs, self.section):
+            part = whole._replace(outputs=min(whole.outputs - first, self.section))
+            packing = Transformed(part, self.product.width, 1, self.tiling, self.y_lanes)
+            found.append((first * whole.output_step * whole.dtype.itemsize, packing))
+        return found
 
     def cost(self, box: Sequence[int]) -> Cost:
         c, (*counts, groups, outputs) = self.correlation, box
@@ -90,9 +124,7 @@ class Winograd(Tiled, PanelForward):
     def lay_out(self) -> None:
         c, (*counts, _, outputs), tiling = self.correlation, self.box, self.tiling
         itemsize, tiles = self.itemsize, self.count_tiles(counts)
-        self.packing = packing = Transformed(
-            Filter.of(c), self.product.width, 1, tiling, self.y_lanes
-        )
+        self.packing = packing = self.sections[0][1]
         self.patch, self.results = patch, results = self.patches(counts, c.inputs, outputs)
         tile_pitch = max(patch.pixel_pitch, results.pixel_pitch)
         slot_step = skewed(round_up(tiles * tile_pitch, 16), c.compute)
@@ -103,10 +135,12 @@ class Winograd(Tiled, PanelForward):
         self.parameters = Table.of(
             _Parameters(
                 filter=Table.of(packing.parts),
+                last_filter=Table.of(self.sections[-1][1].parts),
                 room=make_room(
                     scratch, c, tiling.schemes, patch, results, tiles, (tile_pitch,) * 2
                 ),
                 outputs=c.outputs,
+                section=self.section,
                 in_place=in_place,
                 careful_bonus=guard.careful_bonus(c.compute, c.inputs),
                 terms=Table.of_array(outer_sum([patch.tap_offsets(), np.arange(c.inputs)])),
@@ -149,9 +183,12 @@ class _WinogradTask(Routine):
     ) -> None:  # fmt: skip
         rank, dtype, width = self.gather.rank, self.inward.dtype, self.product.width
         p = k.read(_Parameters, tables[PARAMETERS].pointer())
-        parts, packed = k.read(Parts, p.filter.pointer()), packed.of(dtype)
         box, channels = Box.locate(tables[BOXES], rank + 2, task).split(rank)
         (first_group, first_output), (groups, outputs) = channels
+        section, in_section = divmod(first_output, p.section)
+        is_last = (section + 1) * p.section > p.outputs
+        parts = k.read(Parts, is_last.select(p.last_filter, p.filter).pointer())
+        packed = packed.of(dtype)
         x_layout, y_layout = Layout(k, tables[X], rank), Layout(k, tables[Y], rank)
         tiles, inputs = Tiles(k, p.room, scratch, rank, dtype), parts.inputs
 
@@ -166,7 +203,7 @@ class _WinogradTask(Routine):
         with k.loop(first_group + groups, start=first_group) as group:
             channel, panel = (
                 group * p.outputs + first_output,
-                group * parts.panels + first_output // width,
+                group * parts.panels + in_section // width,
             )
             in_y = y.of(dtype) + (dot(box.origins, y_layout.array_steps) + channel)
             results = Place(in_place.select(in_y, tiles.y), along(tiles.dilated(y_steps)))

@@ -15,6 +15,7 @@ from tfconv.engines.cpu.boxes import round_up
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine, Vec
 from tfconv.engines.cpu.codegen.values import bits_dtype
 from tfconv.engines.cpu.job import Stage, Table
+from tfconv.engines.cpu.machine import CACHE_LINE
 from tfconv.engines.cpu.packing import Panels
 from tfconv.engines.cpu.patch import skewed
 from tfconv.engines.cpu.pool import Operand
@@ -177,6 +178,10 @@ class _TransformPanel(Routine):
                     target.start + point * parts.point_step,
                 )
                 with k.loop(size, step=width, carry=total) as row:
+                    # The next inputs go to as many places as there are points: too many streams
+                    # for the processor to foresee.
+                    for line in range(0, width, CACHE_LINE // dtype.itemsize):
+                        (cells + (row + size + line)).prefetch()
                     weight = (cells + row).load(width) * scale
                     total[0] = weight.fma(weight, total[0])
                 (squares + point * width).store(total[0])

@@ -14,6 +14,7 @@ from tfconv.engines.cpu.algorithms.signs import Signs
 from tfconv.engines.cpu.algorithms.sorting import GradientSorter, Tiles
 from tfconv.engines.cpu.algorithms.tiling import Tiling
 from tfconv.engines.cpu.codegen import INDEX, Function, Int, N, Pointer, Routine
+from tfconv.engines.cpu.machine import CACHE_LINE
 from tfconv.engines.cpu.patch import Layout, Transfer
 from tfconv.engines.cpu.routines.copy import Clear, Copy
 from tfconv.engines.cpu.routines.product import Factors, Product, Repeats, prefetch_streams
@@ -182,6 +183,9 @@ class Finish(Routine):
                     sums + tap * width,
                 )
                 cells.store(cells.load(width).max(floor) + direct.load(width))
+                # Short rows, far apart, each of which would otherwise be waited for.
+                for line in range(0, width, CACHE_LINE // dw.dtype.itemsize):
+                    (dw + ((tap * p.inputs + channel + 2) * row + line)).prefetch()
             steps = math.prod(taps), width, p.inputs * row, columns, 1, 1
             k.call(self.copy, sums, dw + channel * row, *steps)
 

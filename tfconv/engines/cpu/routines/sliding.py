@@ -156,9 +156,9 @@ def tallest(registers: int, length: int, outputs: int) -> int:
     return (registers - 1 - length * outputs) // outputs
 
 
-def heights(first: int) -> tuple[int, ...]:
+def heights(first: int, second: int = 0) -> tuple[int, ...]:
     """Tiles of these heights, tallest first, cover any line exactly."""
-    return tuple(dict.fromkeys((first, (first + 1) // 3 + (first < 5) or 1, 1)))
+    return tuple(dict.fromkeys((first, second or (first + 1) // 3 + (first < 5) or 1, 1)))
 
 
 def cover(count: int, heights: Sequence[int]) -> Iterator[int]:

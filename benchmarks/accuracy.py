@@ -66,7 +66,8 @@ def local_scale(problem: Problem, data: np.ndarray, weights: np.ndarray) -> np.n
     if problem.pass_ is Pass.FORWARD:
         spread, sums = _window_maxima, sums.sum(0)
     else:
-        spread, sums = _gradient_maxima, sums.reshape(len(sums), layer.groups, -1).sum(2).T.ravel()
+        spread = _gradient_maxima
+        sums = sums.reshape(len(sums), layer.groups, -1).sum(2).T.ravel()
     by_group = np.abs(data).reshape(*data.shape[:-1], layer.groups, -1).max(-1)
     maxima = np.stack([spread(layer, image) for image in by_group])
     return np.repeat(maxima, sums.size // layer.groups, axis=-1) * sums
@@ -97,7 +98,8 @@ def bound_shares(problem: Problem, subjects: list[Subject]) -> np.ndarray:
     dtype = problem.layer.dtype
     worst = np.zeros(len(subjects))
     for operands in hard_operands(problem):
-        exact, scale = reference.exact_result(problem, *operands), local_scale(problem, *operands)
+        exact = reference.exact_result(problem, *operands)
+        scale = local_scale(problem, *operands)
         rounding = _half_step(exact) if dtype == "float16" else 0
         for index, subject in enumerate(subjects):
             error = np.maximum(np.abs(subject.compute(problem, operands) - exact) - rounding, 0)

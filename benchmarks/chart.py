@@ -46,7 +46,8 @@ def draw(record: dict[str, Any]) -> Figure:
             bars = axes.barh(places, widths, BAR_HEIGHT, left=1, color=colour, label=label)
             axes.bar_label(bars, [f"{v:.1f}" for v in values], padding=2, fontsize=7, color=INK)
 
-    lowest, highest = min(1, *speedups.values()) / 1.2, max(2, *speedups.values()) * 1.2
+    lowest = min(1, *speedups.values()) / 1.2
+    highest = max(2, *speedups.values()) * 1.2
     powers = range(math.ceil(math.log2(lowest)), math.floor(math.log2(highest)) + 1)
     axes.set(xscale="log", xlim=(lowest, highest), ylim=(len(rows) - 0.4, -0.6))
     axes.set_xticks(

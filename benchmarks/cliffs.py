@@ -34,7 +34,8 @@ def main() -> None:
 
     cliffs = {problem.layer.name: problem for problem in tables.CLIFFS}
     problems = [cliffs[name] for name in options.choose(arguments.rows, cliffs, "--rows")]
-    settings, entrants = options.settings(arguments), options.entrants(arguments)
+    settings = options.settings(arguments)
+    entrants = options.entrants(arguments)
     names = [entrant.name for entrant in entrants]
     report = RaceReport(settings, names, arguments.all_times, extra=["Peak MB", "Bound MB"])
     with open_arena(entrants, arguments.rounds, arguments.threads) as arena:

@@ -72,7 +72,8 @@ class Bench:
 
     def report(self, table: Table, labels: Sequence[str], race: Race, tolerance: float) -> float:
         torch.backends.cudnn.allow_tf32 = False
-        found, expected = torch.from_dlpack(race.ours()).double(), race.theirs[0]().double()
+        found = torch.from_dlpack(race.ours()).double()
+        expected = race.theirs[0]().double()
         if not (error := float((found - expected).norm() / expected.norm())) <= tolerance:
             raise AssertionError(f"{labels}: the results differ by {error:.1e}")
         ours, theirs = self.seconds(race.ours), min(map(self.seconds, race.theirs))
@@ -87,7 +88,8 @@ class Bench:
         w = self.random(*layer.taps, depth, layer.out_channels, dtype=dtype) / 16
         source, weights = (tc.placeholder(dtype, list(each.shape)) for each in (x, w))
         y = tc.conv(source, weights, padding=layer.pads, strides=layer.strides)
-        slope, dy = tc.placeholder(dtype, y.shape), self.random(*y.shape, dtype=dtype)
+        slope = tc.placeholder(dtype, y.shape)
+        dy = self.random(*y.shape, dtype=dtype)
         dx, dw = tc.gradients(y, [source, weights], slope)
         window = layer.strides, layer.pads_before, layer.dilations, False, [0] * rank, layer.groups
 
@@ -125,10 +127,8 @@ class Bench:
         yield from self.both_ways(source, y, x, [(each, each.parameters) for each in modules])
 
     def lstm(self) -> Iterator[tuple[str, Race]]:
-        module, x = (
-            torch.nn.LSTM(256, 256, 2, bidirectional=True),
-            self.random(128, self.batch(32), 256),
-        )
+        module = torch.nn.LSTM(256, 256, 2, bidirectional=True)
+        x = self.random(128, self.batch(32), 256)
         source = tc.placeholder("float32", list(x.shape))
         y = nn.LSTM.from_pytorch(module.state_dict(), batch_first=False)(source)
         module.to(self.device)
@@ -165,10 +165,8 @@ def main() -> None:
     parser.add_argument("--engine", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--parts", nargs="+", choices=(parts := [*DTYPES, "models"]), default=parts)
     arguments = parser.parse_args()
-    bench, torch.backends.cudnn.benchmark = (
-        Bench(tc.Session(arguments.engine), arguments.engine),
-        True,
-    )
+    bench = Bench(tc.Session(arguments.engine), arguments.engine)
+    torch.backends.cudnn.benchmark = True
     for part in arguments.parts:
         table = Table(part, "Pass     ", "tfconv µs", "PyTorch µs", "With TF32 µs", "vs PyTorch")
         with tempfile.TemporaryDirectory() as folder:

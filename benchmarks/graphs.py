@@ -22,7 +22,8 @@ def chain(x: tc.Tensor, ops: int) -> list[tc.Tensor]:
 
 
 def residual(x: tc.Tensor, ops: int) -> list[tc.Tensor]:
-    y, filters = x, [tc.variable(np.full((3, 3, 4, 4), -n, "float32")) for n in range(ops // 5)]
+    y = x
+    filters = [tc.variable(np.full((3, 3, 4, 4), -n, "float32")) for n in range(ops // 5)]
     for w in filters:
         y = tc.relu(tc.conv2D(y, w, padding="SAME")) + y
     return [y, *filters]

@@ -15,7 +15,8 @@ def main() -> None:
     arguments = parser.parse_args()
 
     table = random_layers(arguments.random, arguments.seed) if arguments.random else tables.LAYERS
-    problems, entrants = options.problems(arguments, table), options.entrants(arguments)
+    problems = options.problems(arguments, table)
+    entrants = options.entrants(arguments)
     if arguments.random:
         for layer in options.layers(arguments, table):
             print(f"- {layer.name}: {layer}")

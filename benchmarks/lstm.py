@@ -17,7 +17,8 @@ def main() -> None:
     options.add_algorithm(parser)
     options.add_rounds(parser)
     arguments = parser.parse_args()
-    settings, by_label = options.settings(arguments), {row.label: row for row in recurrent.ROWS}
+    settings = options.settings(arguments)
+    by_label = {row.label: row for row in recurrent.ROWS}
     rows = [by_label[label] for label in options.choose(arguments.rows, by_label, "--rows")]
     peers = [name for name in runtimes.PEERS if name in contenders.installed_peers()]
     print_conditions(settings, [TFCONV, *peers])

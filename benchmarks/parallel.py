@@ -37,7 +37,8 @@ def main() -> None:
     )
     with LocalCluster(n_workers=2, threads_per_worker=1) as cluster, Client(cluster):
         for name, (layers, sample, batch) in MODELS.items():
-            x, t = tc.placeholder("float32", [None, *sample]), tc.placeholder("int64", [None])
+            x = tc.placeholder("float32", [None, *sample])
+            t = tc.placeholder("int64", [None])
             logits = nn.Sequential([*layers(), nn.flatten, nn.Dense(10)], seed=0)(x, training=True)
             graph = train.TrainingGraph(
                 x, labels=t, loss=train.losses.softmax_cross_entropy(logits, t),

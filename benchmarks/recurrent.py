@@ -116,7 +116,8 @@ def _trainer(settings: Settings, row: Row, folder: Path) -> Trainer:
     import tfconv as tc
     from tfconv import train
 
-    (layer, x, y), session = _built(row, folder), contenders.load(TFCONV, settings).session
+    layer, x, y = _built(row, folder)
+    session = contenders.load(TFCONV, settings).session
     optimizer, loss = train.SGD(LEARNING_RATE, MOMENTUM), tc.reduce_mean(y * y)
     step = session.compile([loss, optimizer.minimize(loss)], [x])
     slot = optimizer.slots(layer.variables["l0_weights"])["momentum"]

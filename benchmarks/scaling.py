@@ -18,9 +18,11 @@ def main() -> None:
     parser.set_defaults(rows=",".join(tables.ARITHMETIC_BOUND))
     arguments = parser.parse_args()
 
-    problems, settings = options.problems(arguments, tables.LAYERS), options.settings(arguments)
+    problems = options.problems(arguments, tables.LAYERS)
+    settings = options.settings(arguments)
     single = Entrant(TFCONV, attrs.evolve(settings, threads=1))
-    usual, large = Entrant(TFCONV, settings), Entrant(TFCONV, settings)
+    usual = Entrant(TFCONV, settings)
+    large = Entrant(TFCONV, settings)
     print_conditions(settings, [TFCONV])
     table = Table(
         *("Row", "Pass", "1 thread ms", f"{settings.threads} threads ms", "Speed-up"),

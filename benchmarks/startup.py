@@ -15,7 +15,8 @@ def main() -> None:
     options.add_algorithm(parser)
     arguments = parser.parse_args()
 
-    problems, settings = options.problems(arguments, tables.LAYERS), options.settings(arguments)
+    problems = options.problems(arguments, tables.LAYERS)
+    settings = options.settings(arguments)
     print_conditions(settings, [TFCONV])
     table = Table("Row", "Pass", "First call ms", "From disk ms", "New size ms", "Worst size ms")
     first_calls, new_sizes = [], []

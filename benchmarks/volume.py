@@ -42,7 +42,8 @@ def halos() -> None:
     table = Table("Chunk", "Tasks", "Cells read", "ms", "vs untiled")
     for chunk in (32, 64, 128, 256):
         result = filtered(random(whole.shape, chunk))
-        taken, read = seconds(result, scheduler="sync"), (1 + (len(WEIGHTS) - 1) / chunk) ** 3
+        taken = seconds(result, scheduler="sync")
+        read = (1 + (len(WEIGHTS) - 1) / chunk) ** 3
         ratios = number(read, "x"), milliseconds(taken), number(taken / alone, "x")
         table.row(f"{chunk}³", str(len(result.dask)), *ratios)
 

@@ -58,7 +58,8 @@ def _build(problem: Problem, second: np.ndarray, xla: bool) -> Kernel:
 def _through_channels_last(problem: Problem, first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
     """TensorFlow's own channels-first kernels for the CPU are missing or far slower than this."""
     last = problem.layer.rank + 1
-    inward, outward = [0, *range(2, last + 1), 1], [0, last, *range(1, last)]
+    inward = [0, *range(2, last + 1), 1]
+    outward = [0, last, *range(1, last)]
     first = tf.transpose(first, inward)
     if problem.pass_ is Pass.FILTER_GRADIENT:
         return _convolve(problem, first, tf.transpose(second, inward))

@@ -23,7 +23,8 @@ def main() -> None:
     options.add_algorithm(parser)
     options.add_rounds(parser)
     arguments = parser.parse_args()
-    settings, by_label = options.settings(arguments), {each.label: each for each in TRAINING}
+    settings = options.settings(arguments)
+    by_label = {each.label: each for each in TRAINING}
     print_conditions(settings, NAMES)
     table = Table(
         *("Network", "Built by", "tfconv ms", "PyTorch ms", "vs PyTorch"),

@@ -55,7 +55,8 @@ def list_variants(name: str, settings: Settings, network: Network) -> list[str]:
 
 
 def audition(name: str, settings: Settings, network: Network, folder: Path, variant: str) -> float:
-    trainer, exact = load(name, settings, network, folder, variant), np.load(folder / "exact.npy")
+    trainer = load(name, settings, network, folder, variant)
+    exact = np.load(folder / "exact.npy")
     trainer.step()
     error = np.linalg.norm(trainer.first_gradient() - exact) / np.linalg.norm(exact)
     if not error <= TOLERANCE:

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import tfconv as tc
 from tests.processes import linux_only
 from tests.training.support import Classifier
-from tfconv import files, nn, train
+from tfconv import nn, storage, train
 from tfconv.nn import saving
 from tfconv.train import checkpoints
 
@@ -74,7 +74,7 @@ def doubling(levels):
 )
 def test_an_absurd_layer_is_refused(path, layer, message):
     saving.FORMAT.write(path, {}, {"layer": layer, "input": ["float32", [1, 1, 1]]})
-    with pytest.raises(files.InvalidFileError, match=message):
+    with pytest.raises(storage.InvalidFileError, match=message):
         nn.load(path)
 
 
@@ -95,8 +95,8 @@ def test_a_layer_that_would_not_load_is_not_saved(path):
 @pytest.mark.parametrize("text", ["", "{", "[]", "{}", "[" * 10**5], ids=lambda text: text[:3])
 def test_details_must_be_json_with_the_formats_keys(path, text):
     metadata = {"format": saving.FORMAT.name, "version": "1", "details": text}
-    safetensors.numpy.save_file({}, path, metadata | {"crc32": files._checksum({}, text)})
-    with pytest.raises(files.InvalidFileError, match="damaged"):
+    safetensors.numpy.save_file({}, path, metadata | {"crc32": storage._checksum({}, text)})
+    with pytest.raises(storage.InvalidFileError, match="damaged"):
         nn.load(path)
 
 
@@ -108,7 +108,7 @@ def test_an_array_that_numpy_lacks_is_refused(path, dtype, shape):
     metadata = {"format": saving.FORMAT.name, "version": "1"}
     header = json.dumps({"__metadata__": metadata, "w": array}).encode()
     path.write_bytes(len(header).to_bytes(8, "little") + header)
-    with pytest.raises(files.InvalidFileError, match="damaged"):
+    with pytest.raises(storage.InvalidFileError, match="damaged"):
         nn.load(path)
 
 
@@ -124,7 +124,7 @@ def test_a_refused_checkpoint_changes_neither_session_nor_optimizer(path, step, 
 
     w, optimizer = tc.variable(np.zeros(2), "w"), train.Adam()
     state = optimizer.state({"w": w})
-    with pytest.raises(files.InvalidFileError, match="nothing here" if extra else "random_step"):
+    with pytest.raises(storage.InvalidFileError, match="nothing here" if extra else "random_step"):
         train.load_checkpoint(path, session, w, optimizer)
     assert (session.run(w).tolist(), session.step) == ([0, 0], 0)
     assert optimizer.state({"w": w}) == state

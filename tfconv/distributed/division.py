@@ -79,7 +79,8 @@ class Division:
         given = [tc.placeholder(total.dtype, total.spec.shape) for total in seeds]
         of_shard = backpropagate(list(seeds), wiring.trainable, given, cut=fed)
         of_shard = {v: of_shard[v] for v in wiring.trainable if v in of_shard}
-        rows, means = [results[name] for name in self.axes], [copies[each] for each in tracked]
+        rows = [results[name] for name in self.axes]
+        means = [copies[each] for each in tracked]
         parts = Parts(list(stacks), rows, list(of_shard.values()), means)
         self.trained = list(of_shard)
         self.frozen = [v for v in variables_of(flatten(parts)) if v not in of_shard]
@@ -105,7 +106,8 @@ class Division:
         """With placeholders for the variables, whose first values so need not travel."""
         sources = [*self.frozen, *self.trained, *self.fed]
         fed = {tensor: tc.placeholder(tensor.dtype, tensor.spec.shape) for tensor in sources}
-        first, batch = tc.placeholder("int64", []), tc.placeholder("int64", [])
+        first = tc.placeholder("int64", [])
+        batch = tc.placeholder("int64", [])
         rows = tc.maximum(tc.shape(fed[self._rows_of])[0], 1)
 
         def drawn_as_in_one_process(old: Tensor, new: Tensor) -> Tensor:

@@ -174,7 +174,8 @@ def _indexed(
 def _moved(
     result: Tensor, tiles: Sequence[Tensor], axis: int, indices: bytes, shape: Sequence[int]
 ) -> Tensor:
-    x, vector = _joined(result, tiles, axis), tc.constant(np.frombuffer(indices, np.int64))
+    x = _joined(result, tiles, axis)
+    vector = tc.constant(np.frombuffer(indices, np.int64))
     if type(result.op) is Gather:
         return tc.gather(x, vector, axis)
     return scatter_add(x, vector, shape, axis)

@@ -100,7 +100,8 @@ class Samples:
 
     def _differs(self, tensor: Tensor, by_default: bool) -> bool:
         """Arithmetic on sizes shows by its values whether it depends on the batch's."""
-        small, large = self._small[tensor].spec.values, self._large[tensor].spec.values
+        small = self._small[tensor].spec.values
+        large = self._large[tensor].spec.values
         return small != large or (by_default and not is_known(small))
 
     def _keeps_apart(self, node: Node) -> bool:

@@ -43,7 +43,8 @@ class Windows:
         batch, spatial, channel = self._layout.split(range(self._first.ndim))
         follows = self._layout.join(batch, spatial, None)
         strides = self._layout.join(1, [axis.stride for axis in self._axes], 1)
-        down, up = [Fraction(1, n) for n in strides], list(map(Fraction, strides))
+        down = [Fraction(1, n) for n in strides]
+        up = list(map(Fraction, strides))
         if self._primitive is Primitive.FORWARD:
             rule = Rule([Link(self._first, follows, down)], self._forward)
             data = [self._first, self._result]

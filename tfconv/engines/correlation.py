@@ -119,7 +119,8 @@ class Phase(NamedTuple):
         c, y_offset, w_offset = self
         axes = []
         for axis, cut in zip(c.axes, taps, strict=True):
-            before, reach = axis.before - cut.start * axis.dilation, (len(cut) - 1) * axis.dilation
+            before = axis.before - cut.start * axis.dilation
+            reach = (len(cut) - 1) * axis.dilation
             first = min(max(-((reach - before) // axis.stride), 0), axis.positions - 1)
             last = max(min((axis.extent - 1 + before) // axis.stride, axis.positions - 1), first)
             kept = axis._replace(taps=len(cut), positions=last - first + 1)
@@ -168,7 +169,8 @@ def _input_gradient(geometry: Geometry, dtypes: Dtypes) -> tuple[list[Phase], bo
         if parts[-1].width > 1:
             outputs = parts[-1].width * correlation.outputs
             correlation = correlation._replace(outputs=outputs, y_channel_step=1)
-        y_offset, w_offset = sum(p.y_offset for p in parts), sum(p.w_offset for p in parts)
+        y_offset = sum(p.y_offset for p in parts)
+        w_offset = sum(p.w_offset for p in parts)
         found.append(_simplified(Phase(correlation, y_offset, w_offset)))
     return found, complete
 

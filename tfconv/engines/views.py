@@ -68,7 +68,8 @@ def whole(number: int, spec: Spec, rank: int) -> View:
 def rearrangement(op: Op, operands: Sequence[Spec], result: Spec) -> Iterator[Move]:
     """The copies that make up an op that only moves cells."""
     shape = known(result.shape)
-    source, target = whole(0, operands[0], len(shape)), whole(len(operands), result, len(shape))
+    source = whole(0, operands[0], len(shape))
+    target = whole(len(operands), result, len(shape))
     everything = [range(extent) for extent in shape]
 
     def move(from_: View, cells: Sequence[range]) -> Move:

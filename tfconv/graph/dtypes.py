@@ -29,7 +29,7 @@ def is_half(dtype: np.dtype) -> bool:
     return dtype.itemsize == 2 and is_floating(dtype)
 
 
-def is_native_float(dtype: np.dtype) -> bool:
+def is_common_float(dtype: np.dtype) -> bool:
     """Whether it is floating-point and no wider than float64."""
     return dtype.itemsize <= 8 and is_floating(dtype)
 

@@ -45,7 +45,8 @@ def convolve(
         method: "direct" computes the plain sum. With "auto" or "fft", tfconv chooses.
         boundary: what lies beyond `in1`, as for `tc.conv`.
     """
-    x, w = as_array(in1, "convolve: in1"), as_array(in2, "convolve: in2")
+    x = as_array(in1, "convolve: in1")
+    w = as_array(in2, "convolve: in2")
     return _slide("convolve", x, _flipped(w), mode, method, boundary)
 
 
@@ -54,7 +55,8 @@ def correlate(
     boundary: str = "constant",
 ) -> np.ndarray:  # fmt: skip
     """As `scipy.signal.correlate`: `convolve` with `in2` reversed and conjugated."""
-    x, w = as_array(in1, "correlate: in1"), as_array(in2, "correlate: in2")
+    x = as_array(in1, "correlate: in1")
+    w = as_array(in2, "correlate: in2")
     return _slide("correlate", x, w.conj() if w.dtype.kind == "c" else w, mode, method, boundary)
 
 
@@ -90,7 +92,8 @@ def convolution_operator(
         if _swaps(kind, known(x.spec.shape), known(w.spec.shape), mode, "auto", boundary):
             x, w = w, x
         y = _plain(functools.partial(_padded, mode=mode, boundary=boundary), x, _flipped(w))
-    slope, runner = tc.placeholder(dtype, y.shape), session_or_default(session)
+    slope = tc.placeholder(dtype, y.shape)
+    runner = session_or_default(session)
 
     def on_vectors(result: Tensor, operand: Tensor) -> Callable[[np.ndarray], np.ndarray]:
         compiled, shape = runner.compile(result, [operand]), operand.shape
@@ -184,7 +187,8 @@ def _compiled(
 ) -> tuple[Callable[..., np.ndarray], np.dtype]:
     """With the dtype of its operands."""
     fed = np.dtype(_STAND_INS.get(dtype.name, dtype))
-    x, w = tc.placeholder(fed, [1, *[None] * len(taps), 1]), tc.placeholder(fed, [*taps, 1, 1])
+    x = tc.placeholder(fed, [1, *[None] * len(taps), 1])
+    w = tc.placeholder(fed, [*taps, 1, 1])
     y = as_type(_padded(x, w, mode, boundary), dtype)
     return _session(is_direct).compile(y, [x, w]), fed
 

@@ -85,7 +85,8 @@ class Convolve(Op):
         return (Spec(self.convolution.dtype, self.convolution.result_shape),)
 
     def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
-        result, epilogue = convolve(self.convolution, *operands[:2]), self.convolution.epilogue
+        result = convolve(self.convolution, *operands[:2])
+        epilogue = self.convolution.epilogue
         return Fused(epilogue).evaluate(result, *operands[2:]) if epilogue else (result,)
 
 

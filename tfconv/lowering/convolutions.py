@@ -6,7 +6,7 @@ import math
 
 import attrs
 
-from tfconv.graph.dtypes import is_native_float
+from tfconv.graph.dtypes import is_common_float
 from tfconv.lowering.bound import Convolve
 from tfconv.lowering.flow import Flow
 from tfconv.lowering.program import Instruction
@@ -31,16 +31,19 @@ def _product(flow: Flow, instruction: Instruction) -> int | None:
     op, (a, b), outputs = instruction
     assert type(op) is MatMul
     dtype, shape = flow.specs[a].dtype, flow.shape(outputs.start)
-    if len(flow.shape(b)) != 2 or not is_native_float(dtype) or not flow.cells(a) * flow.cells(b):
+    if len(flow.shape(b)) != 2 or not is_common_float(dtype) or not flow.cells(a) * flow.cells(b):
         return None
     rows, columns = math.prod(shape[:-1]), shape[-1]
     depth = flow.cells(b) // columns
     if op.transpose_a and not op.transpose_b and len(shape) == 2:
-        primitive, (positions, inputs, features) = Primitive.FILTER_GRADIENT, (depth, rows, columns)
+        primitive = Primitive.FILTER_GRADIENT
+        positions, inputs, features = (depth, rows, columns)
     elif op.transpose_b:
-        primitive, (positions, inputs, features) = Primitive.INPUT_GRADIENT, (rows, columns, depth)
+        primitive = Primitive.INPUT_GRADIENT
+        positions, inputs, features = (rows, columns, depth)
     else:
-        primitive, (positions, inputs, features) = Primitive.FORWARD, (rows, depth, columns)
+        primitive = Primitive.FORWARD
+        positions, inputs, features = (rows, depth, columns)
     if op.transpose_a and primitive is not Primitive.FILTER_GRADIENT:
         rank = len(shape)
         a = transposed(flow, a, (*range(rank - 2), rank - 1, rank - 2))

@@ -113,7 +113,9 @@ def _rank_preserving(flow: Flow, instruction: Instruction, rank: int) -> int | N
         case Elementwise() | Cast():
             images, rest = inputs, ()
         case PoolOp(data_format=DataFormat.CHANNEL_FIRST):
-            op, images, rest = attrs.evolve(op, data_format=DataFormat.CHANNEL_LAST), inputs, ()
+            op = attrs.evolve(op, data_format=DataFormat.CHANNEL_LAST)
+            images = inputs
+            rest = ()
         case Concat(axis):
             op, images, rest = Concat(place[axis]), inputs, ()
         case Slice(axes, steps):
@@ -123,7 +125,8 @@ def _rank_preserving(flow: Flow, instruction: Instruction, rank: int) -> int | N
         case Gather(axis) if len(flow.shape(inputs[1])) == 1:
             op = Gather(place[axis])
         case ScatterAdd(axis) if len(flow.shape(inputs[1])) == 1:
-            op, rest = ScatterAdd(place[axis]), (inputs[1], _last_sizes(flow, outputs.start))
+            op = ScatterAdd(place[axis])
+            rest = (inputs[1], _last_sizes(flow, outputs.start))
         case BroadcastTo():
             rest = (_last_sizes(flow, outputs.start),)
         case _:

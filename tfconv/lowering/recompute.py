@@ -63,7 +63,8 @@ def _recipes(flow: Flow) -> dict[int, _Recipe]:
             continue
         full = [slot for slot in inputs if flow.shape(slot) == flow.shape(outputs.start)]
         parts = [recipes.get(slot, _Recipe(slot, 0)) for slot in full]
-        sources, operations = {p.source for p in parts}, 1 + sum(p.operations for p in parts)
+        sources = {p.source for p in parts}
+        operations = 1 + sum(p.operations for p in parts)
         if len(sources) == 1 and fused.isdisjoint(sources) and operations <= _MOST_OPERATIONS:
             recipes[outputs.start] = _Recipe(sources.pop(), operations)
     return recipes

@@ -63,7 +63,8 @@ class BatchNorm(Layer):
         axis = channel_axis("BatchNorm", x, self.data_format)
         shape, dtype = (self.known_extent(x, axis),), weights_dtype(x)
         zeros, ones = (self.draw(fill, shape, dtype, (1, 1)) for fill in ("zeros", "ones"))
-        scale, offset = self.variable("scale", ones), self.variable("offset", zeros)
+        scale = self.variable("scale", ones)
+        offset = self.variable("offset", zeros)
         running = [
             self.variable("mean", zeros, trainable=False),
             self.variable("variance", ones, trainable=False),

@@ -52,7 +52,8 @@ class Quantized:
         if not np.isfinite(weights).all():
             raise ArgumentError("weights that hold a NaN or an infinity cannot be quantised")
         columns = weights.reshape(-1, weights.shape[-1] if storage == BY_RANGE else 1)
-        low, high = np.float64(columns.min(0)), np.float64(columns.max(0))
+        low = np.float64(columns.min(0))
+        high = np.float64(columns.max(0))
         shares = (weights - low) / np.where(high > low, high - low, 1)
         codes = np.rint(shares * (LEVELS - 1)).astype(np.uint8)
         if storage == BY_RANGE:

@@ -11,12 +11,13 @@ import attrs
 import numpy as np
 
 import tfconv as tc
-from tfconv.files import Format, InvalidFileError, PathLike
+from tfconv.files import PathLike
 from tfconv.nn import basic
 from tfconv.nn.convolution import Convolution
 from tfconv.nn.layer import Layer, joined
 from tfconv.nn.recurrent import LSTM
 from tfconv.session import session_or_default
+from tfconv.storage import Format, InvalidFileError
 
 FORMAT = Format("tfconv layer", 1, ("layer", "input"))
 

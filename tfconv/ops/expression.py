@@ -7,7 +7,7 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
-from tfconv.graph.dtypes import is_native_float
+from tfconv.graph.dtypes import is_common_float
 
 # The functions that may be fused, by their number of arguments. All have NumPy's meaning, so
 # maximum and minimum pass a NaN on, and so does relu. `cast` converts to its term's dtype.
@@ -22,7 +22,7 @@ FUSIBLE = {
 
 
 def is_fusible_dtype(dtype: np.dtype) -> bool:
-    return dtype.kind == "b" or is_native_float(dtype)
+    return dtype.kind == "b" or is_common_float(dtype)
 
 
 class Term(NamedTuple):

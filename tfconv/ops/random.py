@@ -77,7 +77,8 @@ def dropout(
     The mask follows from `seed` and the session's step, so give each dropout its own seed. By
     default one is drawn when the op is built. Unless `training`, the result is `x`.
     """
-    tensor, rate = as_floating(x, "dropout: x"), as_fraction(rate, "dropout: rate")
+    tensor = as_floating(x, "dropout: x")
+    rate = as_fraction(rate, "dropout: rate")
     if not training or rate == 0:
         return tensor if name is None else identity(tensor, name)
     seed = int.from_bytes(os.urandom(8)) if seed is None else as_integer(seed, "dropout: seed")

@@ -115,7 +115,9 @@ class LstmBackprop(Recurrent):
         p = _for_every_gate(peepholes)
         with np.errstate(all="ignore"):
             for state, cell in reversed(list(self._visits(gates, lengths))):
-                (i, f, g, o), c, peeps = gates[cell].swapaxes(0, 1), cells[cell], p[state[0]]
+                i, f, g, o = gates[cell].swapaxes(0, 1)
+                c = cells[cell]
+                peeps = p[state[0]]
                 squashed, total = np.tanh(f * c + i * g), dh[state] + dy[cell]
                 do = total * squashed * (o * (1 - o))
                 after = _peeping(dc[state] + total * o * (1 - squashed * squashed), peeps[3], do)

@@ -141,7 +141,8 @@ class Replayer(Interpreter):
         device, binding, slots = self._engine.device, self.binding, loaded.slots.copy()
         fed = [*binding.program.feeds, *binding.program.step]
         feeds = [device.allocate(binding.specs[slot]) for slot in fed]
-        before, after = device.allocate(self._block), device.allocate(self._block)
+        before = device.allocate(self._block)
+        after = device.allocate(self._block)
         for slot, buffer in zip(
             [*fed, *self._assigned_slots], feeds + self._parts(before), strict=True
         ):

@@ -1,6 +1,6 @@
 """Training: losses, optimizers, checkpoints, and the graph that ties them together."""
 
-from tfconv.files import InvalidFileError
+from tfconv.storage import InvalidFileError
 from tfconv.train import losses
 from tfconv.train.checkpoints import load_checkpoint, save_checkpoint
 from tfconv.train.graph import LayerGradients, TrainingGraph

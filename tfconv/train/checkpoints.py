@@ -6,12 +6,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tfconv.files import Format, InvalidFileError, PathLike
+from tfconv.files import PathLike
 from tfconv.graph.errors import ArgumentError, ArgumentTypeError
 from tfconv.graph.spec import Spec
 from tfconv.graph.tensor import Tensor
 from tfconv.nn.layer import weights_dtype
 from tfconv.session import Session
+from tfconv.storage import Format, InvalidFileError
 from tfconv.train.naming import Variables, named_variables
 from tfconv.train.optimizers import Optimizer, is_trainable
 

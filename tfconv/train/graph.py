@@ -146,7 +146,8 @@ class TrainingGraph(Stepping):
         # every result there.
         engine, variables = engine_of(session), list(wiring.variables.values())
         values = map(engine.import_snapshot, snapshots_of(session, variables))
-        fed, fixed = fed_tensors(self._wiring, feeds), dict(zip(variables, values, strict=True))
+        fed = fed_tensors(self._wiring, feeds)
+        fixed = dict(zip(variables, values, strict=True))
         self._fed_on_device = any(map(engine.holds, fed.values()))
         kept = [*fed, *wiring.saved]
         results, arrays = session.run((wiring.results, kept), fed | fixed)

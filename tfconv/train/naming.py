@@ -28,7 +28,8 @@ def named_variables(variables: Variables) -> dict[str, Tensor]:
     wanted: dict[Tensor, str] = {}
     for name, variable in _pairs(variables):
         wanted.setdefault(variable, name)
-    unique, by_age = UniqueNames(), sorted(wanted, key=lambda v: as_variable(v, "each").serial)
+    unique = UniqueNames()
+    by_age = sorted(wanted, key=lambda v: as_variable(v, "each").serial)
     names = {variable: unique.claim(wanted[variable]) for variable in by_age}
     return {names[variable]: variable for variable in wanted}
 

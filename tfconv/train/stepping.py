@@ -58,7 +58,8 @@ class Stepping(abc.ABC):
         `callback(results, error, seconds)` runs there when it ends.
         """
         wiring, _, session, background = self._training()
-        engine, (seeded, seeds) = engine_of(session), seeds_for(wiring, output_gradients)
+        engine = engine_of(session)
+        seeded, seeds = seeds_for(wiring, output_gradients)
         fed = {
             tensor: copied(engine, value, tensor.dtype, f"the feed for {tensor.name!r}")
             for tensor, value in (fed_tensors(wiring, feeds) | seeds).items()

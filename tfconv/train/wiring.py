@@ -100,7 +100,8 @@ class Wiring:
                 if ours[name] is not theirs[name]:
                     raise tc.ArgumentError(f"link: {name!r} is a different tensor in each graph")
         if LOSS in results and LOSS in self.results:
-            first, second = tc.reduce_sum(self.results[LOSS]), tc.reduce_sum(results[LOSS])
+            first = tc.reduce_sum(self.results[LOSS])
+            second = tc.reduce_sum(results[LOSS])
             results[LOSS] = first + tc.cast(second, first.dtype)
         moved = {old: copies.get(new, new) for old, new in other.copies.items()}
         # A tensor that the graphs compute in two ways has no one gradient.
@@ -154,7 +155,8 @@ class Wiring:
         return [(self.results[n], self.seeds[n] if n in seeded else None) for n in names]
 
     def _differentiate(self, seeded: Collection[str], of: Sequence[Tensor]) -> Backward:
-        (results, seeds), trainable = zip(*self.targets(seeded), strict=True), self.trainable
+        results, seeds = zip(*self.targets(seeded), strict=True)
+        trainable = self.trainable
         totals = backpropagate(results, [*trainable, *of], seeds, cut=self._fed)
         parameters = {variable: totals[variable] for variable in trainable if variable in totals}
         others = [totals[tensor] if tensor in totals else tc.zeros_like(tensor) for tensor in of]

@@ -133,7 +133,8 @@ class _Script:
         self, buffer: _Place[int], held: range, first: int, row_bytes: int
     ) -> Iterator[_Piece[int]]:
         """Move the rows from `first` on to the front, in runs that do not overlap themselves."""
-        shift, size = (first - held.start) * row_bytes, (held.stop - first) * row_bytes
+        shift = (first - held.start) * row_bytes
+        size = (held.stop - first) * row_bytes
         for at in range(0, size, shift) if shift else ():
             places = [buffer._replace(byte=buffer.byte + at + offset) for offset in (shift, 0)]
             yield self._piece(_copying(min(shift, size - at)), places)
@@ -202,7 +203,8 @@ class _StripTask(Routine):
         _: Pointer, __: Pointer, ___: Pointer, arrays: Pointer,
     ) -> None:  # fmt: skip
         sample, strip = divmod(task, table[0])
-        own, buffers = scratch.address() + table[1], pool.buffer_table(k, k.int(0))
+        own = scratch.address() + table[1]
+        buffers = pool.buffer_table(k, k.int(0))
         with k.loop(table[2 * strip + 3]) as position:
             piece = k.read(_Piece, table[2 * strip + 2].pointer(), position)
             with k.loop(piece.place_count) as number:

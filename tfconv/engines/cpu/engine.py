@@ -57,7 +57,8 @@ class CpuEngine(HostEngine):
         dtype = op.convolution.dtype
         if dtype.kind != "i":
             return as_real(flow, instruction) if dtype.kind == "c" else None
-        inputs, dtypes = instruction.inputs, [flow.specs[n].dtype for n in instruction.inputs]
+        inputs = instruction.inputs
+        dtypes = [flow.specs[n].dtype for n in instruction.inputs]
         if op.convolution.primitive is Primitive.FILTER_GRADIENT and len(set(dtypes)) > 1:
             dtypes = [np.result_type(*dtypes)] * 2
         in_doubles = op.changed(mixed=(*dtypes, correlation.DOUBLE)).convolution
@@ -123,11 +124,9 @@ class CpuEngine(HostEngine):
     def _correlate(
         self, convolution: Convolution, phases: Sequence[Phase], *, complete: bool
     ) -> Kernel:
-        shape, dtype, constant = (
-            convolution.result_shape,
-            convolution.dtype,
-            convolution.constant_filter,
-        )
+        shape = convolution.result_shape
+        dtype = convolution.dtype
+        constant = convolution.constant_filter
         epilogue = Epilogue(convolution, self.team.machine) if convolution.epilogue else None
         correlations = [phase.correlation for phase in phases]
         if fft := self.planner.forward_fft(correlations, constant_filter=constant):

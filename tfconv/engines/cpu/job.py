@@ -164,7 +164,8 @@ _new_function = ctypes.PYFUNCTYPE(
 @functools.cache
 def _runtime(machine: Machine) -> tuple[_MethodDef, int]:
     """The entry point and the worker's address. Both outlive the interpreter, as workers do."""
-    entry, worker = compiler.load(_Entry(), machine), compiler.load(pool.Worker(), machine)
+    entry = compiler.load(_Entry(), machine)
+    worker = compiler.load(pool.Worker(), machine)
     method = _MethodDef(b"tfconv_job", entry.address, _METH_FASTCALL, None)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((method, entry, worker)))
     return method, worker.address

@@ -34,7 +34,8 @@ class Filter(NamedTuple):
 
     @classmethod
     def of(cls, c: Correlation) -> Filter:
-        taps, steps = tuple(a.taps for a in c.axes), tuple(a.w_step for a in c.axes)
+        taps = tuple(a.taps for a in c.axes)
+        steps = tuple(a.w_step for a in c.axes)
         return cls(
             c.dtypes.w, c.compute, taps, steps, c.groups, c.inputs, c.outputs,
             c.w_group_step, c.w_input_step, c.w_output_step,

@@ -238,7 +238,8 @@ class Transfer(Routine):
         layout = Layout(k, table, self.rank)
         origins, counts = ([box[i * self.rank + axis] for axis in range(self.rank)] for i in (0, 1))
         if self.clear:
-            array, patch = array.of(self.copy.source), patch.of(self.copy.target)
+            array = array.of(self.copy.source)
+            patch = patch.of(self.copy.target)
             self._fill(k, self.clear, layout, Box(origins, counts), array, patch, channels)
             return
         array = array.of(self.copy.target) + dot(origins, layout.array_steps)

@@ -108,14 +108,8 @@ class RunTasks(Routine):
                 k.int(buffer).equals(OWN.buffer).select(own, batch.buffers.pointer()[buffer]) + byte
                 for buffer, byte in places
             ]
-            k.call(
-                step.task,
-                step.parameters,
-                index,
-                own,
-                *operands,
-                batch.buffers.pointer()[ARRAYS.buffer],
-            )
+            arrays = batch.buffers.pointer()[ARRAYS.buffer]
+            k.call(step.task, step.parameters, index, own, *operands, arrays)
 
         main = k.read(Step, batch.step.pointer())
         prepared = k.table([ready])

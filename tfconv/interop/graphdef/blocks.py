@@ -14,7 +14,8 @@ def space_to_batch(x: Tensor, blocks: Sequence[int]) -> Tensor:
     """The axes after the first must be multiples of `blocks`."""
     rank = len(blocks)
     batch, *sizes = extents(x)
-    coarse, rest = [n // block for n, block in zip(sizes, blocks, strict=False)], sizes[rank:]
+    coarse = [n // block for n, block in zip(sizes, blocks, strict=False)]
+    rest = sizes[rank:]
     split = reshape(x, [batch, *itertools.chain(*zip(coarse, blocks, strict=True)), *rest])
     order = [*range(2, 2 * rank + 1, 2), 0, *range(1, 2 * rank, 2)]
     moved = transpose(split, [*order, *range(len(order), split.ndim)])

@@ -76,7 +76,8 @@ def _strided_slice(
 
 
 def _slice(attributes: Attributes, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
-    begin, size = as_type(begin, SIZE_DTYPE), as_type(size, SIZE_DTYPE)
+    begin = as_type(begin, SIZE_DTYPE)
+    size = as_type(size, SIZE_DTYPE)
     return slice_axes(x, begin, where(size < 0, shape(x), begin + size), range(x.ndim))
 
 

@@ -48,7 +48,8 @@ def _function_sizes(functions: Iterable[onnx.FunctionProto]) -> dict[str, _Size]
         raise InvalidModelError(f"the function {error.args[1][0]!r} calls itself") from None
     sizes: dict[str, _Size] = {}
     for key in order:
-        body, defaults = _checked_size(all_nodes(named[key]), sizes), named[key].attribute_proto
+        body = _checked_size(all_nodes(named[key]), sizes)
+        defaults = named[key].attribute_proto
         _refuse_graphs(defaults)
         repeated = body.nodes * sum(each.ByteSize() for each in defaults)
         sizes[key] = _Size(body.nodes, body.bytes + repeated)

@@ -92,14 +92,14 @@ class _Depthwise(Algorithm):
         c = correlation
         self.channels = c.groups * c.inputs
         self.pieces = Pieces.along(c.axes, self.rank - 1, 1, machine.registers // 2 - 1)
-        longest, widest = max(self.pieces.counts), machine.lanes(c.compute)
+        longest, most_lanes = max(self.pieces.counts), machine.lanes(c.compute)
         # Whichever covers a row in fewer steps, so that widths of 7, 14 and 28 leave nothing over.
         height = min((8, 7), key=lambda h: sum(sliding.cover(c.positions[-1], sliding.heights(h))))
-        if longest <= 3 and machine.vector_bytes < CACHE_LINE and self.channels >= 4 * widest:
-            widest, height = 2 * widest, 4  # short pieces leave the registers to use whole lines
+        if longest <= 3 and machine.vector_bytes < CACHE_LINE and self.channels >= 4 * most_lanes:
+            most_lanes, height = 2 * most_lanes, 4  # short pieces leave registers for whole lines
         elif longest == 1:
             height = 4  # no cell is reused, and fewer streams collide less in the cache
-        lanes = max(min(widest, 1 << self.channels.bit_length() - 1) // c.inputs, 1) * c.inputs
+        lanes = max(min(most_lanes, 1 << self.channels.bit_length() - 1) // c.inputs, 1) * c.inputs
         self.registers = -(-lanes // machine.lanes(c.compute))  # in each vector
         totals = sliding.totals_for_terms(c.terms, c.compute)
         tile = Tile(c.compute, lanes, height, 1, tuple(self.pieces.counts), totals)
@@ -111,21 +111,16 @@ class _Depthwise(Algorithm):
         return sum((height + length) * count for length, count in self.pieces.counts.items())
 
     def cost(self, box: Sequence[int]) -> Cost:
-        c, (*counts, width, vectors), lanes = self.correlation, box, self.tiles[0].lanes
+        c = self.correlation
+        *counts, width, vectors = box
+        lanes = self.tiles[0].lanes
         load = 0.9 if lanes & lanes - 1 == 0 else self.odd_load_cycles
         heights = [tile.height for tile in self.tiles]
-        row = sum(
-            count
-            * (
-                vectors
-                * (
-                    c.inputs * (tile.cycles(self.pieces, load, self.registers) + 4)
-                    + 2 * tile.height
-                )
-            )
-            + count * (60 + 0.8 * self._pointers(tile.height))
-            for tile, count in zip(self.tiles, sliding.cover(width, heights), strict=True)
-        )
+        row = 0.0
+        for tile, count in zip(self.tiles, sliding.cover(width, heights), strict=True):
+            one_pass = tile.cycles(self.pieces, load, self.registers) + 4
+            locating = 60 + 0.8 * self._pointers(tile.height)
+            row += count * (vectors * (c.inputs * one_pass + 2 * tile.height) + locating)
         # What the rows of a window cover should stay in cache until the next row needs it.
         cells = [
             n * a.stride + (a.taps - 1) * a.dilation for n, a in zip(box, c.axes, strict=False)

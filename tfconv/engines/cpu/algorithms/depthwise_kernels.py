@@ -214,7 +214,8 @@ class _Task(Routine):
         """Run the tiles that cover a box."""
         p = k.read(Parameters, tables[PARAMETERS].pointer())
         axes = [k.read(Span, tables[X].pointer(), axis) for axis in range(self.locate.rank)]
-        steps, x_step = [axis.y_step for axis in axes], k.int(axes[-1].x_step * axes[-1].stride)
+        steps = [axis.y_step for axis in axes]
+        x_step = k.int(axes[-1].x_step * axes[-1].stride)
         pointers = scratch.at_byte(p.pointers_at)
         (first,), (count,) = vectors
         with k.loops(box.counts[:-1]) as index:
@@ -238,7 +239,8 @@ class _Task(Routine):
     def _start(
         self, k: Function, tables: Pointer, scratch: Pointer
     ) -> tuple[Parameters[Int], np.dtype]:
-        p, dtype = k.read(Parameters, tables[PARAMETERS].pointer()), self.tiles[0].tile.dtype
+        p = k.read(Parameters, tables[PARAMETERS].pointer())
+        dtype = self.tiles[0].tile.dtype
         self.clear.call(k, scratch.at_byte(p.zeros_at, dtype), p.channels)
         return p, dtype
 
@@ -265,7 +267,8 @@ class GradientTask(_Task):
         self, k: Function, tables: Pointer, task: Int, scratch: Pointer,
         x: Pointer, dy: Pointer, parts: Pointer,
     ) -> None:  # fmt: skip
-        (p, dtype), lanes = self._start(k, tables, scratch), self.tiles[0].tile.lanes
+        p, dtype = self._start(k, tables, scratch)
+        lanes = self.tiles[0].tile.lanes
         share = partials.Share(k, tables[BOXES], task, channel_axes=1)
         (first,), (vectors,) = share.channels
         size = vectors * p.vector_size

@@ -100,7 +100,9 @@ class Direct(PanelForward):
         return Cost.of(self.machine, groups * cycles + 2 * pixels, x_bytes + y_bytes + 16 * pixels)
 
     def lay_out(self) -> None:
-        c, (*counts, _, outputs), totals = self.correlation, self.box, self.product.whole.totals
+        c = self.correlation
+        *counts, _, outputs = self.box
+        totals = self.product.whole.totals
         packing = Panels(Filter.of(c), self.product.width // self.depth, self.depth)
         self.packing = packing
         spreads = compact_spreads(c, counts)
@@ -159,8 +161,10 @@ class _DirectTask(Routine):
         p = k.read(_Parameters, tables[PARAMETERS].pointer())
         box, channels = Box.locate(tables[BOXES], rank + 2, task).split(rank)
         (first_group, first_output), (groups, outputs) = channels
-        x_layout, y_layout = Layout(k, tables[X], rank), Layout(k, tables[Y], rank)
-        patch, rows = scratch.at_byte(p.patch_at), scratch.at_byte(p.rows_at)
+        x_layout = Layout(k, tables[X], rank)
+        y_layout = Layout(k, tables[Y], rank)
+        patch = scratch.at_byte(p.patch_at)
+        rows = scratch.at_byte(p.rows_at)
         results = scratch.at_byte(p.results_at, panel.totals)
 
         result_steps = y_layout.pitches if self.scatter else y_layout.array_steps

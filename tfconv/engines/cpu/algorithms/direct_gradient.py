@@ -176,8 +176,10 @@ class _GradientTask(Routine):
         p = k.read(_Parameters, tables[PARAMETERS].pointer())
         share = partials.Share(k, tables[BOXES], task, channel_axes=3)
         (first_group, first_input, first_output), (groups, inputs, outputs) = share.channels
-        x_layout, dy_layout = Layout(k, tables[X], rank), Layout(k, tables[Y], rank)
-        patch, terms = scratch.at_byte(p.patch_at), scratch.at_byte(p.terms_at)
+        x_layout = Layout(k, tables[X], rank)
+        dy_layout = Layout(k, tables[Y], rank)
+        patch = scratch.at_byte(p.patch_at)
+        terms = scratch.at_byte(p.terms_at)
         dy_patch = scratch.at_byte(p.dy_at, panel.dtype)
         width, storage = self.product.width, self.gather.copy.source
         t = k.read(_Totals, tables[_TOTALS].pointer())

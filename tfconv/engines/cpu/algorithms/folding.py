@@ -197,7 +197,8 @@ class _FoldingTask(Routine):
         p = k.read(_Parameters, tables[PARAMETERS].pointer())
         axes = [k.read(_Axis, of_x + 1, axis) for axis in range(rank)]
         box, _ = Box.locate(tables[BOXES], rank + 2, task).split(rank)
-        layout, rows = Layout(k, tables[Y], rank), scratch.at_byte(p.rows_at)
+        layout = Layout(k, tables[Y], rank)
+        rows = scratch.at_byte(p.rows_at)
         patch, windows = (scratch.at_byte(at, dtype) for at in (p.patch_at, p.windows_at))
         self.clear.call(k, patch, p.patch_size)
 

@@ -73,7 +73,8 @@ def is_moderate(magnitude: Int, dtype: np.dtype, share: float) -> Bool:
 
     Factors whose shares add up to under 0.8 neither overflow nor lose bits in a transform.
     """
-    least, most = power_of_two(-share, dtype), power_of_two(share, dtype)
+    least = power_of_two(-share, dtype)
+    most = power_of_two(share, dtype)
     return magnitude.equals(0) | ((magnitude > least) & (magnitude < most))
 
 

@@ -145,16 +145,10 @@ class _Rows(Algorithm):
     def streamed_lines(self, tile: Tile) -> int:
         """A short filter on one plane is bound by memory, so its tiles prefetch for the copies."""
         c = self.correlation
-        one_plane = c.groups * c.inputs * c.outputs == 1 and self.box[-2] >= min(
-            c.positions[-1], 4096
-        )
-        return (
-            tile.height
-            * self.lanes
-            * c.dtypes.x.itemsize
-            // CACHE_LINE
-            * (one_plane and c.taps < 100)
-        )
+        has_whole_rows = self.box[-2] >= min(c.positions[-1], 4096)
+        if c.groups * c.inputs * c.outputs > 1 or c.taps >= 100 or not has_whole_rows:
+            return 0
+        return tile.height * self.lanes * c.dtypes.x.itemsize // CACHE_LINE
 
     def lay_out(self) -> None:
         c, (*counts, groups), tile = self.correlation, self.box, self.tiles[0]

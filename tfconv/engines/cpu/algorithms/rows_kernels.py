@@ -49,7 +49,8 @@ class _Sweeping:
     ) -> None:
         self.k, self.axis, self.tiles = k, axis, tiles
         self.p = p = k.read(Parameters, tables[PARAMETERS].pointer())
-        self.x_layout, self.y_layout = Layout(k, tables[X], rank), Layout(k, tables[Y], rank)
+        self.x_layout = Layout(k, tables[X], rank)
+        self.y_layout = Layout(k, tables[Y], rank)
         self.x, self.y = (scratch.at_byte(at, tiles[0].dtype) for at in (p.x_at, p.y_at))
         self.table, self.streams = scratch.at_byte(p.tiles_at), k.local(2)
         lanes = tiles[0].lanes

@@ -25,25 +25,16 @@ class Signs(Routine):
         channels: Int,
     ) -> Bool:  # fmt: skip
         """`offsets` has a tile's in every other entry."""
-        return (
-            k.call(self, place.start, k.table([*shape, *place.steps]), offsets, count, channels, 0)
-            > 0
-        )
+        axes = k.table([*shape, *place.steps])
+        return k.call(self, place.start, axes, offsets, count, channels, 0) > 0
 
     def raise_to(
         self, k: Function, place: Place, shape: Sequence[Index], offset: Pointer, channels: Int,
         floors: Pointer,
     ) -> None:  # fmt: skip
         """For one tile, with a floor for each channel."""
-        k.call(
-            self,
-            place.start,
-            k.table([*shape, *place.steps]),
-            offset,
-            1,
-            channels,
-            floors.address(),
-        )
+        axes = k.table([*shape, *place.steps])
+        k.call(self, place.start, axes, offset, 1, channels, floors.address())
 
     def emit(
         self, k: Function, start: Pointer, axes: Pointer, offsets: Pointer, count: Int,

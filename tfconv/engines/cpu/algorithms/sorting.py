@@ -61,7 +61,8 @@ def make_room(
     scratch: Arena, correlation: Correlation, schemes: Sequence[Scheme], x: Patch, y: Patch,
     tiles: int, slot_pitches: tuple[int, int],
 ) -> Table:  # fmt: skip
-    itemsize, pixels = correlation.compute.itemsize, max(x.pixels, y.pixels) + guard.SLACK
+    itemsize = correlation.compute.itemsize
+    pixels = max(x.pixels, y.pixels) + guard.SLACK
     room = Room(
         x_at=scratch.take(x.size, itemsize),
         y_at=scratch.take(y.size, itemsize),
@@ -127,7 +128,8 @@ class Sorter(Routine, abc.ABC):
         self, k: Function, tiles: Tiles, x_layout: Layout, box: Box, y_steps: Sequence[Index],
         inputs: Int, settings: Sequence[Int],
     ) -> Sorted:  # fmt: skip
-        place, found = k.table([*box.origins, *box.counts, *y_steps]), k.table([0, 0, 0])
+        place = k.table([*box.origins, *box.counts, *y_steps])
+        found = k.table([0, 0, 0])
         tables = tiles.table, tiles.scratch, x_layout.table, place
         k.call(self, *tables, inputs, k.table(settings), found)
         return k.read(Sorted, found)
@@ -168,7 +170,8 @@ class Sorter(Routine, abc.ABC):
             careful[0] = 0
             with _each_tile(k, box, tiles.axes) as tile:
                 grade = self._grade(k, tiles, maps, layout, box, tile, settings)
-                x_at, y_at = dot(tile.corner, x_steps), dot(tile.corner, y_steps)
+                x_at = dot(tile.corner, x_steps)
+                y_at = dot(tile.corner, y_steps)
                 careful[0] += grade.equals(_CAREFUL).to_int()
                 with k.when(grade.equals(turn)):
                     slot = safe[0]
@@ -243,7 +246,8 @@ class GradientSorter(Sorter):
             low, high = cells_inside(k, start, axis.dilation, walk.extent, axis.cells)
             xs += (corner * walk.stride + low * axis.dilation) * axis.x_map_step
             real.append(high - low)
-        x_steps, dy_steps = [a.x_map_step for a in tiles.axes], [a.y_map_step for a in tiles.axes]
+        x_steps = [a.x_map_step for a in tiles.axes]
+        dy_steps = [a.y_map_step for a in tiles.axes]
         dys, dtype = maps[1] + dot(tile.corner, dy_steps), self.x_magnitudes.dtype
         of_x = Extremes.over(k, xs, xs, real, tiles.dilated(x_steps))
         of_dy = Extremes.over(k, dys, dys, tile.counts, tiles.dilated(dy_steps))
@@ -263,7 +267,8 @@ class GradientSorter(Sorter):
         """The least over the taps of their largest product, as a magnitude of x."""
         x_steps = [axis.x_map_step * axis.stride for axis in tiles.axes]
         dy_steps = [axis.y_map_step for axis in tiles.axes]
-        xs, dys = maps[0] + dot(tile.corner, x_steps), maps[1] + dot(tile.corner, dy_steps)
+        xs = maps[0] + dot(tile.corner, x_steps)
+        dys = maps[1] + dot(tile.corner, dy_steps)
         weakest = [k.int(guard.LARGEST)]
         with k.loops([axis.taps for axis in tiles.axes], carry=weakest) as tap:
             met = xs + dot(tap, tiles.dilated([axis.x_map_step for axis in tiles.axes]))

@@ -161,7 +161,8 @@ class Tiled(Algorithm):
         """The cycles to gather, check and transform a box of x, and the bytes of its patch."""
         counts = list(map(round_up, box, self.tile_spans))
         cycles, x_bytes = self.x_cycles(self.spreads, counts, inputs, planar=False)
-        vectors, pixels = (-(-inputs // self.x_lanes), x_bytes / inputs / self.itemsize)
+        vectors = -(-inputs // self.x_lanes)
+        pixels = x_bytes / inputs / self.itemsize
         per_tile = vectors * self.tiling.cycles["B"] + 40
         return cycles + pixels * (0.7 * vectors + 5) + self.count_tiles(box) * per_tile, x_bytes
 

@@ -67,7 +67,8 @@ class Scheme:
 
     @cached_property
     def _matrices(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        a, g = np.zeros((self.tile, self.products)), np.zeros((self.products, self.taps))
+        a = np.zeros((self.tile, self.products))
+        g = np.zeros((self.products, self.taps))
         b, first = np.zeros((self.products, self.cells)), 0
         for piece in self._pieces:
             count = self.tile + len(piece) - 1

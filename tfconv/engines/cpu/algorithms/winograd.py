@@ -189,7 +189,8 @@ class _WinogradTask(Routine):
         is_last = (section + 1) * p.section > p.outputs
         parts = k.read(Parts, is_last.select(p.last_filter, p.filter).pointer())
         packed = packed.of(dtype)
-        x_layout, y_layout = Layout(k, tables[X], rank), Layout(k, tables[Y], rank)
+        x_layout = Layout(k, tables[X], rank)
+        y_layout = Layout(k, tables[Y], rank)
         tiles, inputs = Tiles(k, p.room, scratch, rank, dtype), parts.inputs
 
         along = self.tiling.along
@@ -201,10 +202,8 @@ class _WinogradTask(Routine):
         y_steps = list(map(in_place.select, y_layout.array_steps, y_layout.pitches))
 
         with k.loop(first_group + groups, start=first_group) as group:
-            channel, panel = (
-                group * p.outputs + first_output,
-                group * parts.panels + in_section // width,
-            )
+            channel = group * p.outputs + first_output
+            panel = group * parts.panels + in_section // width
             in_y = y.of(dtype) + (dot(box.origins, y_layout.array_steps) + channel)
             results = Place(in_place.select(in_y, tiles.y), along(tiles.dilated(y_steps)))
             verdict = Verdict.of_group(k, packed, parts, group)
@@ -245,7 +244,8 @@ class _WinogradTask(Routine):
         # has just been read: half the memory, and all of it warm.
         width, count = self.product.width, found.safe
         products = tiles.scratch.at_byte(p.slots_at, weights.dtype)
-        factors, steps = products + p.slot_step, dense_steps(self.inward.target_shape, p.slot_step)
+        factors = products + p.slot_step
+        steps = dense_steps(self.inward.target_shape, p.slot_step)
         self.inward.call(k, patch, Place(factors, steps), tiles.x_tiles, count, parts.inputs)
         first = Factors(
             factors, p.tile_rows.pointer(), count, p.channel_terms.pointer(), parts.inputs,
@@ -253,10 +253,8 @@ class _WinogradTask(Routine):
         )  # fmt: skip
         # Careful tiles take their turn at each point, while its weights are still in the cache.
         at_once = (found.careful > 0).select(k.int(1), k.int(self.tiling.points))
-        points, usual = (
-            Repeats(at_once, p.slot_step, parts.point_step, p.slot_step),
-            count - found.careful,
-        )
+        points = Repeats(at_once, p.slot_step, parts.point_step, p.slot_step)
+        usual = count - found.careful
         with k.loop(self.tiling.points, step=at_once) as point:
             here = first._replace(
                 a=factors + point * p.slot_step,

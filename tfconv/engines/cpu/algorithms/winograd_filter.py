@@ -173,10 +173,8 @@ class _TransformPanel(Routine):
             )
             self.transform.call(k, source, target, whole, 1, size)
             with k.loop(points) as point:
-                total, cells = (
-                    [(squares + point * width).load(width)],
-                    target.start + point * parts.point_step,
-                )
+                total = [(squares + point * width).load(width)]
+                cells = target.start + point * parts.point_step
                 with k.loop(size, step=width, carry=total) as row:
                     # The next inputs go to as many places as there are points: too many streams
                     # for the processor to foresee.

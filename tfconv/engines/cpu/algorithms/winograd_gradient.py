@@ -92,7 +92,9 @@ class WinogradGradient(Tiled, FilterGradient):
         return Cost.of(self.machine, cycles, x_bytes + dy_bytes + slot_bytes + 0.7 * total_bytes)
 
     def lay_out(self) -> None:
-        c, (*counts, _, inputs, outputs), width = self.correlation, self.box, self.product.width
+        c = self.correlation
+        *counts, _, inputs, outputs = self.box
+        width = self.product.width
         itemsize, tiles, points = self.itemsize, self.count_tiles(counts), self.tiling.points
         self.x, self.dy = x, dy = self.patches(counts, inputs, outputs)
         # A point's slots of x and of dy lie together, to be prefetched as one stream.

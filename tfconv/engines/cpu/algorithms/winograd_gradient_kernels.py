@@ -68,8 +68,10 @@ class GradientTask(Routine):
         p = k.read(Parameters, tables[PARAMETERS].pointer())
         share = partials.Share(k, tables[BOXES], task, channel_axes=3)
         (first_group, first_input, first_output), (groups, inputs, outputs) = share.channels
-        x_layout, dy_layout = Layout(k, tables[X], rank), Layout(k, tables[Y], rank)
-        tiles, panels = Tiles(k, p.room, scratch, rank, self.copy.source), outputs.ceil_div(width)
+        x_layout = Layout(k, tables[X], rank)
+        dy_layout = Layout(k, tables[Y], rank)
+        tiles = Tiles(k, p.room, scratch, rank, self.copy.source)
+        panels = outputs.ceil_div(width)
         taps = math.prod(scheme.taps for scheme in self.tiling.schemes)
 
         with k.loop(first_group + groups, start=first_group) as group:
@@ -83,7 +85,8 @@ class GradientTask(Routine):
                 direct = totals + (panel * p.block_size + points * p.plane_size)
                 self.clear.call(k, direct, p.block_size - points * p.plane_size)
 
-            x_channel, dy_channel = group * p.inputs + first_input, group * p.outputs + first_output
+            x_channel = group * p.inputs + first_input
+            dy_channel = group * p.outputs + first_output
             signed = k.table([0])
             with share.boxes(rank) as (box, earlier):
                 self.gather.call(k, x_layout, box, x, tiles.x, x_channel, inputs)
@@ -121,7 +124,9 @@ class GradientTask(Routine):
         xs, dys = (tiles.scratch.at_byte(at, tiles.x.dtype) for at in (p.x_slots_at, p.dy_slots_at))
         steps = dense_steps(self.x_transform.target_shape, p.slot_step)
         x_steps, dy_steps = (self.tiling.along(tiles.dilated(layout.pitches)) for layout in layouts)
-        x, dy, (inputs, outputs) = Place(tiles.x, x_steps), Place(tiles.y, dy_steps), channels
+        x = Place(tiles.x, x_steps)
+        dy = Place(tiles.y, dy_steps)
+        inputs, outputs = channels
         for transform, signs, patch, slots, listed, size in (
             (self.dy_transform, self.dy_signs, dy, dys, tiles.y_tiles, outputs),
             (self.x_transform, self.x_signs, x, xs, tiles.x_tiles, inputs),
@@ -141,11 +146,9 @@ class GradientTask(Routine):
         """Copy the refused pixels of dy into the free slots, and keep just their offsets in x."""
         channels = outputs.ceil_div(self.dy_transform.lanes) * self.dy_transform.lanes
         with k.loop(count) as pixel:
-            source, row = (
-                tiles.y + tiles.refused[2 * pixel + 1],
-                rows + pixel * tiles.room.y_slot_pitch,
-            )
-            k.call(self.copy, source, row, 1, 0, 0, channels, 1, 1)
+            source = tiles.y + tiles.refused[2 * pixel + 1]
+            row = rows + pixel * tiles.room.y_slot_pitch
+            self.copy.one_run(k, source, row, channels)
             tiles.refused[pixel] = tiles.refused[2 * pixel]
 
 
@@ -161,7 +164,8 @@ class Finish(Routine):
         self, k: Function, parameters: Pointer, index: Int, block: Pointer, dw: Pointer
     ) -> None:
         p, width, dtype = k.read(Parameters, parameters), self.width, self.copy.source
-        points, taps = self.transform.source_shape, self.transform.target_shape
+        points = self.transform.source_shape
+        taps = self.transform.target_shape
         rest, panel = divmod(index, p.panels)
         group, chunk = divmod(rest, p.chunks)
         inputs = (p.inputs - chunk * p.chunk).min(p.chunk)
@@ -178,10 +182,8 @@ class Finish(Routine):
             )
             self.transform.call(k, *places, k.table([0, 0]), 1, columns)
             with k.loop(math.prod(taps)) as tap:
-                direct, cells = (
-                    planes + (math.prod(points) + tap) * p.plane_size,
-                    sums + tap * width,
-                )
+                direct = planes + (math.prod(points) + tap) * p.plane_size
+                cells = sums + tap * width
                 cells.store(cells.load(width).max(floor) + direct.load(width))
                 # Short rows, far apart, each of which would otherwise be waited for.
                 for line in range(0, width, CACHE_LINE // dw.dtype.itemsize):

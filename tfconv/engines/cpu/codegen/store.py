@@ -21,7 +21,8 @@ def read(key: str) -> bytes | None:
         content = (_folder() / key).read_bytes()
     except OSError:
         return None
-    checksum, code = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+    checksum = content[:_CHECKSUM_BYTES]
+    code = content[_CHECKSUM_BYTES:]
     return code if checksum == _checksum(key, code) else None
 
 

@@ -227,7 +227,8 @@ class Vec(Value):
         if self.dtype != PAIRS:
             return self._apply("mul", other)
         # LLVM makes one instruction of this on x86.
-        builder, split = self.emitter.builder, ir.VectorType(ir.IntType(16), 2 * self.lanes)
+        builder = self.emitter.builder
+        split = ir.VectorType(ir.IntType(16), 2 * self.lanes)
         a, b = (
             Vec(self.emitter, builder.bitcast(raw, split), PAIRS["low"]).astype(_INT32)
             for raw in (self.raw, self._operand(other))

@@ -88,7 +88,8 @@ def _dft(x: Sequence[Complex]) -> list[Complex]:
         even, odd = x[0], None
         for j, (total, difference) in pairs.items():
             angle = 2 * math.pi * (j * k % n) / n
-            even, odd = total.scaled(math.cos(angle), even), difference.scaled(math.sin(angle), odd)
+            even = total.scaled(math.cos(angle), even)
+            odd = difference.scaled(math.sin(angle), odd)
         assert odd
         y[k], y[n - k] = even.plus_and_minus_i_times(odd)
     return y
@@ -151,7 +152,8 @@ class Leaves(Routine):
             x = [row.load(4) for row in rows]
             for turn in range(2):
                 if turn:
-                    reals, imags = transpose([c.real for c in x]), transpose([c.imag for c in x])
+                    reals = transpose([c.real for c in x])
+                    imags = transpose([c.imag for c in x])
                     x = list(map(Complex, reals, imags))
                 if turn == self.is_inverse:
                     twiddles = [Cells.of(entry + 2 * j, 1).broadcast(4) for j in range(3)]

@@ -94,8 +94,10 @@ class _Task(Routine):
         s = k.read(levels.Settings, p.settings.pointer())
         refusals, pitch = arrays[3].pointer(), HEADER + s.points
         box, ((first,), (groups,)) = Box.locate(p.boxes, rank + 1, task).split(rank)
-        x_layout, y_layout = Layout(k, p.x_layout, rank), Layout(k, p.y_layout, rank)
-        keys, results = scratch.at_byte(p.keys_at), scratch.at_byte(p.results_at, self.merge.dtype)
+        x_layout = Layout(k, p.x_layout, rank)
+        y_layout = Layout(k, p.y_layout, rank)
+        keys = scratch.at_byte(p.keys_at)
+        results = scratch.at_byte(p.results_at, self.merge.dtype)
         windows = k.table([*box.counts, *y_layout.pitches])
         found = k.local(len(levels.Survey._fields) + levels.MOST_LEVELS + 1)
         self.gather.call(k, x_layout, box, x, scratch, first * s.inputs, groups * s.inputs)

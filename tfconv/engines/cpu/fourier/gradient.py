@@ -108,10 +108,8 @@ class _Task(Routine):
                 k.call(self.measure, plane, p.points, p.is_absolute, norms + number)
                 k.call(self.transform, p.passes, plane)
             with k.loops([inputs, p.outputs]) as (of_x, output):
-                of_dy, pair = (
-                    inputs + of_x // p.inputs * p.outputs + output,
-                    of_x * p.outputs + output,
-                )
+                of_dy = inputs + of_x // p.inputs * p.outputs + output
+                pair = of_x * p.outputs + output
                 factors = planes + of_x * p.points, planes + of_dy * p.points
                 self.multiply.call(k, (*factors, totals + pair * p.points), p.points, earlier)
                 bound = found + (pair * (p.taps + 1) + p.taps)

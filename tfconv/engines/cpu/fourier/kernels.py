@@ -83,7 +83,8 @@ def correlator(parts: Parts, team: Team, gain: float, direct: Callable[[Phase], 
 
     def write(x: np.ndarray, prepared: Prepared, y: np.ndarray) -> None:
         for phase, blocks, start, run, tasks in jobs:
-            flat_y, refusals = y.reshape(-1)[phase.y_offset :], np.empty(tasks, np.int64)
+            flat_y = y.reshape(-1)[phase.y_offset :]
+            refusals = np.empty(tasks, np.int64)
             run(x, prepared.spectra[start:], flat_y, refusals)
             for refused in _refused(blocks, refusals) if np.count_nonzero(refusals) else ():
                 direct(refused._replace(w_offset=phase.w_offset))(x, prepared.weights, flat_y)

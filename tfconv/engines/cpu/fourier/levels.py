@@ -149,7 +149,8 @@ class FindLevels(Routine):
 
         ceiling, lane = [k.int(_key(math.inf))], k.vector(range(LANES), KEY)
         with k.loop(s.most_levels + 1, carry=ceiling) as level:
-            top, limit = [zeros := k.zeros(LANES, KEY)], ceiling[0].splat(LANES, KEY)
+            top = [zeros := k.zeros(LANES, KEY)]
+            limit = ceiling[0].splat(LANES, KEY)
             with _windows(k, box, self.rank, LANES, top) as (offset, cells_left):
                 each = (keys + offset).load(LANES)
                 is_pending = (each <= limit) & (
@@ -190,7 +191,8 @@ class Merge(Routine):
         self, k: Function, sums: Pointer, keys: Pointer, results: Pointer, box: Pointer, top: Int,
         level: Int, has_negatives: Int,
     ) -> None:  # fmt: skip
-        lanes, bits = 32 // self.dtype.itemsize, np.dtype(f"i{self.dtype.itemsize}")
+        lanes = 32 // self.dtype.itemsize
+        bits = np.dtype(f"i{self.dtype.itemsize}")
         zeros, limit = k.zeros(lanes, self.dtype), top.splat(lanes, bits)
         floor = has_negatives.equals(0).select(zeros, zeros.filled(-math.inf))
         with _windows(k, box, self.rank, lanes, []) as (offset, _):

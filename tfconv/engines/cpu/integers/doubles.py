@@ -38,7 +38,8 @@ def kernel(convolution: Convolution, below: Mapping[int, Callable[[], Kernel]]) 
             prepare = made(limit).preparations.get(1)
             result: np.ndarray = made(limit).run(first, prepare(second) if prepare else second)[0]
             return result
-        split, bits = largest.index(max(largest)), max(largest).bit_length() // 2
+        split = largest.index(max(largest))
+        bits = max(largest).bit_length() // 2
         high = exact(*operands[:split], operands[split] >> bits, *operands[split + 1 :])
         high <<= bits
         high += exact(*operands[:split], operands[split] & (1 << bits) - 1, *operands[split + 1 :])

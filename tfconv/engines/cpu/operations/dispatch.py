@@ -23,7 +23,7 @@ from tfconv.engines.cpu.operations import (
 from tfconv.engines.cpu.pool import MOST_ARRAYS
 from tfconv.engines.cpu.work import Work
 from tfconv.engines.views import rearrangement, whole
-from tfconv.graph.dtypes import is_native_float
+from tfconv.graph.dtypes import is_common_float
 from tfconv.graph.op import Op
 from tfconv.graph.spec import Spec, known
 from tfconv.lowering.bound import FusedSum, Update
@@ -46,7 +46,7 @@ def plan(
     if not (operands and results) or len(specs) > MOST_ARRAYS or any(0 in s.shape for s in specs):
         return None
     source, shape, dtype = known(operands[0].shape), known(results[0].shape), results[0].dtype
-    is_float = is_native_float(dtype)
+    is_float = is_common_float(dtype)
     # Overlapping sums in memory would round a half at every step.
     sums_in_place = is_float and dtype.itemsize > 2
     match op:

@@ -57,7 +57,8 @@ class Epilogue:
         by_channel = [boxes.extents[-1], 1]
         views = []
         for number, shape, itemsize in self._arrays:
-            offset, steps = 0, [0] * len(c.axes) + (by_channel if math.prod(shape) > 1 else [0, 0])
+            offset = 0
+            steps = [0] * len(c.axes) + (by_channel if math.prod(shape) > 1 else [0, 0])
             if shape == self._shape:
                 offset = phase.y_offset
                 steps = [a.y_step for a in c.axes] + [n * c.y_channel_step for n in by_channel]

@@ -16,7 +16,8 @@ _CELLS_PER_TASK = 8192
 
 
 def uniform(seed: int, size: int) -> Work:
-    table, tasks = Table.of([_signed(seed), size]), -(-size // _CELLS_PER_TASK)
+    table = Table.of([_signed(seed), size])
+    tasks = -(-size // _CELLS_PER_TASK)
     return Work("generated", [Stage(_Uniform(), table, (ARRAYS,), tasks, 3 * size)], operands=4)
 
 

@@ -148,12 +148,11 @@ class _Reduction(Routine, abc.ABC):
             with k.loop(columns, step=self.lanes) as at:
                 (totals + at).store(self._identity(k, self.lanes))
             if self.computed:
-                cells, height = (totals + _MOST_COLUMNS).of(self.source), _rows_at_once(k, columns)
+                cells = (totals + _MOST_COLUMNS).of(self.source)
+                height = _rows_at_once(k, columns)
                 with k.loop(rows, step=height) as row:
-                    sizes, corner = (
-                        ((rows - row).min(height), columns),
-                        (outer, start + row, column),
-                    )
+                    sizes = ((rows - row).min(height), columns)
+                    corner = (outer, start + row, column)
                     self._compute(k, self.computed, table + len(s), arrays, corner, cells, *sizes)
                     self._combine(k, cells, *sizes, columns, totals)
             else:
@@ -221,7 +220,8 @@ class _Across(_Reduction):
             stop = rows - (rows - start) % height
             with k.loop(stop, start=start, step=height) as row:
                 for lanes, column in k.vectors(columns, (self.lanes, 1)):
-                    total, first = (totals + column).load(lanes), cells + (row * step + column)
+                    total = (totals + column).load(lanes)
+                    first = cells + (row * step + column)
                     for i in range(height):
                         total = combine(total, (first + step * i).load(lanes).astype(DOUBLE))
                     (totals + column).store(total)

@@ -134,10 +134,8 @@ class BackwardCell(Cell):
             for gate in range(GATE_COUNT)
         )
         c, one = self._load_ahead(r.earlier_c, ahead), i.filled(1)
-        dh, squashed = (
-            r.dh.load(lanes) + self._load_ahead(r.dy, ahead),
-            functions.tanh(f.fma(c, i * g)),
-        )
+        dh = r.dh.load(lanes) + self._load_ahead(r.dy, ahead)
+        squashed = functions.tanh(f.fma(c, i * g))
         do = dh * squashed * (o * (one - o))
         after = peep((dh * o).fma(one - squashed * squashed, r.dc.load(lanes)), 3, do)
         dz = after * g * (i * (one - i)), after * c * (f * (one - f)), after * i * (one - g * g), do

@@ -77,7 +77,8 @@ class _Task:
         self.first_unit = start
         self.units = (unit_part + 1 < p.unit_parts).select(stop, p.hidden) - start
         self.is_reversed = (p.reversed & self.direction + 1) > 0
-        self.sums, self.rows = scratch.at_byte(p.sums_at, self._dtype), scratch.at_byte(p.rows_at)
+        self.sums = scratch.at_byte(p.sums_at, self._dtype)
+        self.rows = scratch.at_byte(p.rows_at)
 
     def length(self, sample: Int) -> Int:
         return self._arrays[LENGTHS].pointer()[sample]
@@ -120,7 +121,8 @@ class Loop(Routine):
         packed: Pointer, workspace: Pointer, _: Pointer, arrays: Pointer,
     ) -> None:  # fmt: skip
         t = _Task(k, table, task, scratch, workspace, arrays, self.whole)
-        first, packed = t.round * t.p.turns_per_round, packed.of(self.cell.dtype)
+        first = t.round * t.p.turns_per_round
+        packed = packed.of(self.cell.dtype)
         with k.loop((first + t.p.turns_per_round).min(t.p.turns), start=first) as turn:
             if isinstance(self.cell, ForwardCell):
                 self._forward(k, t, turn, packed, self.cell)
@@ -188,19 +190,10 @@ class Loop(Routine):
         with k.when(~is_first):
             self._multiply(k, t, turn, packed, t.carried(turn, 0), p.carried_pitch, turn, 1)
         with k.loop(t.end_sample, start=t.first_sample) as sample:
-            left, sums = t.length(sample) - 1 - turn, t.sums + t.sums_at(sample)
+            left = t.length(sample) - 1 - turn
+            sums = t.sums + t.sums_at(sample)
             with k.when(left.equals(-1) & ~is_first):
-                k.call(
-                    self.copy,
-                    sums,
-                    t.state(first_dh, sample) + t.first_unit,
-                    1,
-                    0,
-                    0,
-                    t.units,
-                    1,
-                    1,
-                )
+                self.copy.one_run(k, sums, t.state(first_dh, sample) + t.first_unit, t.units)
             with k.when((left < 0) & (turn < p.steps)):
                 self._clear(k, t, turn, sample, {dz: GATE_COUNT})
             with k.when(left >= 0):
@@ -232,12 +225,5 @@ class Loop(Routine):
         )
         ahead = p.time_pitch * p.directions * p.hidden
         table = k.table([row.address() for row in rows if row is not None])
-        k.call(
-            self.cell,
-            table,
-            peepholes,
-            t.units,
-            p.hidden,
-            p.sums_pitch,
-            goes_back.select(0 - ahead, ahead),
-        )
+        pitches = p.hidden, p.sums_pitch, goes_back.select(0 - ahead, ahead)
+        k.call(self.cell, table, peepholes, t.units, *pitches)

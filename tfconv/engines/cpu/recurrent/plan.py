@@ -54,14 +54,17 @@ class _Lengths:
 
 
 def plan(op: Recurrence | LstmBackprop, operands: Sequence[Spec], team: Team) -> Work | None:
-    dtype, (first, second, directions, gates, hidden) = operands[0].dtype, known(operands[0].shape)
+    dtype = operands[0].dtype
+    first, second, directions, gates, hidden = known(operands[0].shape)
     if 0 in operands[0].shape:
         return None
     batch, steps = (first, second) if op.batch_first else (second, first)
     split = _split(team, directions, batch, hidden, dtype)
-    rows, is_forward = -(-batch // split.sample_parts), isinstance(op, Recurrence)
+    rows = -(-batch // split.sample_parts)
+    is_forward = isinstance(op, Recurrence)
     product = product_for_rows(team.machine, dtype, hidden, rows)
-    columns, cell = directions * gates * hidden, _cell(op, operands, team)
+    columns = directions * gates * hidden
+    cell = _cell(op, operands, team)
     if is_forward:  # h @ u, with a group for each gate
         weights = Filter(
             dtype, dtype, (1,), (0,), directions * gates, hidden, hidden, hidden, columns, 1
@@ -71,7 +74,8 @@ def plan(op: Recurrence | LstmBackprop, operands: Sequence[Spec], team: Team) ->
         weights = Filter(dtype, dtype, (1,), (0,), directions, terms, hidden, terms, 1, columns)
     packing = Panels(weights, product.width, 1)
 
-    turns, tasks = steps + (not is_forward), directions * split.sample_parts * split.unit_parts
+    turns = steps + (not is_forward)
+    tasks = directions * split.sample_parts * split.unit_parts
     per_round = 1 if split.unit_parts > 1 else math.ceil(_ROUND_CYCLES / split.cycles)
     sums_pitch = round_up(hidden // split.unit_parts + 2 * product.width, 16)
     carried_pitch, state_pitch = (skewed(round_up(n, 16), dtype) for n in (weights.inputs, hidden))
@@ -116,7 +120,8 @@ def plan(op: Recurrence | LstmBackprop, operands: Sequence[Spec], team: Team) ->
 
 
 def _cell(op: Recurrence | LstmBackprop, operands: Sequence[Spec], team: Team) -> Cell:
-    dtype, (_, peepholes, hidden) = operands[0].dtype, known(operands[PEEPHOLES].shape)
+    dtype = operands[0].dtype
+    _, peepholes, hidden = known(operands[PEEPHOLES].shape)
     # Two registers at a time, as one would wait for its own long chain of results.
     lanes = min(2 * team.machine.lanes(dtype), 1 << hidden.bit_length() - 1)
     if isinstance(op, Recurrence):
@@ -129,7 +134,8 @@ def _split(team: Team, directions: int, batch: int, hidden: int, dtype: np.dtype
     fewest = -(-batch // _MOST_ROWS)
     for more, unit_parts in itertools.product(range(threads), range(1, threads + 1)):
         sample_parts = min(fewest + more, batch)
-        rows, tasks = -(-batch // sample_parts), directions * sample_parts * unit_parts
+        rows = -(-batch // sample_parts)
+        tasks = directions * sample_parts * unit_parts
         product = product_for_rows(team.machine, dtype, hidden, rows)
         if unit_parts > 1 and (tasks > threads * fewest or hidden < 2 * unit_parts * product.width):
             continue

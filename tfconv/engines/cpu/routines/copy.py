@@ -32,6 +32,9 @@ class Copy(Routine):
     source: np.dtype
     target: np.dtype
 
+    def one_run(self, k: Function, source: Pointer, target: Pointer, cells: Index) -> None:
+        k.call(self, source, target, 1, 0, 0, cells, 1, 1)
+
     def emit(
         self, k: Function, source: Pointer, target: Pointer,
         pixels: Int, source_pixel: Int, target_pixel: Int,
@@ -86,7 +89,8 @@ def _copy_runs(
 ) -> None:
     last = length - width
     with k.loop(runs.size) as run:
-        from_, to = source + run * runs.source_step, target + run * runs.target_step
+        from_ = source + run * runs.source_step
+        to = target + run * runs.target_step
 
         def move(cell: Int) -> None:
             (to + cell).store(from_.broadcast(width) if repeated else (from_ + cell).load(width))
@@ -100,7 +104,8 @@ def _copy_transposed(
     k: Function, source: Pointer, target: Pointer, outer: _Side, inner: _Side, width: int
 ) -> None:
     with k.loop(outer.size, step=width) as next_row, k.loop(inner.size, step=width) as next_column:
-        row, column = next_row.min(outer.size - width), next_column.min(inner.size - width)
+        row = next_row.min(outer.size - width)
+        column = next_column.min(inner.size - width)
         from_ = source + (row + column * inner.source_step)
         to = target + (column + row * outer.target_step)
         block = [(from_ + inner.source_step * i).load(width) for i in range(width)]
@@ -159,7 +164,8 @@ class Clear(Routine):
         for width in sorted({k.machine.lanes(self.dtype), 4, 2, 1}, reverse=True):
             with k.when(size >= width):
                 with k.loop(runs) as run:
-                    start, zeros = target.of(self.dtype) + run * step, k.zeros(width, self.dtype)
+                    start = target.of(self.dtype) + run * step
+                    zeros = k.zeros(width, self.dtype)
                     with k.loop(size - width, step=width) as cell:
                         (start + cell).store(zeros)
                     (start + (size - width)).store(zeros)

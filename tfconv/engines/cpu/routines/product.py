@@ -171,10 +171,8 @@ class Panel(Routine):
         with k.when(k.int(part.accumulate) > 0, carry=sums):
             sums[:] = [s + target.load(s.lanes) for s, target in zip(sums, targets, strict=True)]
         if self.afterwards:
-            arrays, channels = (
-                k.int(part.arrays),
-                [part.channel + start for start in starts] * len(entries),
-            )
+            arrays = k.int(part.arrays)
+            channels = [part.channel + start for start in starts] * len(entries)
             with k.when(arrays > 0, carry=sums):
                 sums[:] = map(
                     functools.partial(self.afterwards.apply, arrays.pointer()),

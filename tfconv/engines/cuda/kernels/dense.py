@@ -58,7 +58,8 @@ def _correlate(
         row_block, group, column_block = k.program(*grid)
         row = k.lanes(row_block, tile.rows).as_rows
         column = k.lanes(column_block, tile.columns).as_columns
-        positions, channel = unravel(row, c.positions), group * c.outputs + column
+        positions = unravel(row, c.positions)
+        channel = group * c.outputs + column
         has_row, has_column = row < rows, column < c.outputs
 
         def factors(step: Value) -> tuple[Value, Value]:

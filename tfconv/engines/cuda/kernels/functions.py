@@ -21,7 +21,8 @@ def single_term(function: str, inputs: Sequence[np.dtype], dtype: np.dtype) -> E
 def evaluate(expression: Expression, inputs: Sequence[Value]) -> list[Value]:
     values = list(inputs)
     for function, numbers, dtype in expression.terms:
-        given, arguments = expression.dtype_of(numbers[-1]), [values[n] for n in numbers]
+        given = expression.dtype_of(numbers[-1])
+        arguments = [values[n] for n in numbers]
         if function == "cast":
             # NumPy wraps what a narrow integer cannot hold, where the device would saturate.
             wraps = given.kind == "f" and dtype.kind in "iu" and dtype.itemsize < 8

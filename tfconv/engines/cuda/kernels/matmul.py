@@ -21,7 +21,8 @@ def multiply(work: Work, op: MatMul, is_exact: bool) -> None:
     if result.dtype.kind != "f":
         _sum_products(work, op)
         return
-    (*batch, rows, columns), depth = result.shape, a.shape[-2 if op.transpose_a else -1]
+    *batch, rows, columns = result.shape
+    depth = a.shape[-2 if op.transpose_a else -1]
     a_steps, b_steps = (list(view.steps) for view in broadcast_views([a, b], len(result.shape)))
     for steps, is_transposed in ((a_steps, op.transpose_a), (b_steps, op.transpose_b)):
         steps[-2:] = steps[:-3:-1] if is_transposed else steps[-2:]
@@ -49,7 +50,8 @@ def multiply(work: Work, op: MatMul, is_exact: bool) -> None:
 
 def _sum_products(work: Work, op: MatMul) -> None:
     """As [rows, depth, 1] times [1, depth, columns], summed over the middle."""
-    (a, b), (result,) = map(_upright, [work] * 2, work.operands, attrs.astuple(op)), work.results
+    a, b = map(_upright, [work] * 2, work.operands, attrs.astuple(op))
+    (result,) = work.results
     factors = [a._replace(shape=(*a.shape, 1)), b._replace(shape=(*b.shape[:-2], 1, *b.shape[-2:]))]
     product = single_term("multiply", [result.dtype] * 2, result.dtype)
     reductions.reduce(work, "sum", [len(result.shape) - 1], factors, result, product)

@@ -75,7 +75,9 @@ def _inner_product(k: Source, firsts: Sequence[Value], seconds: Sequence[Value])
 
 
 def correlate(work: Work, phase: Phase, output: Output) -> None:
-    c, (x, w), strips = phase.correlation, work.operands[:2], _Strips.of(phase.correlation)
+    c = phase.correlation
+    x, w = work.operands[:2]
+    strips = _Strips.of(phase.correlation)
     channels, steps = c.groups * c.outputs, math.prod(strips.taps) * c.inputs
     dtype = DOUBLE if steps + strips.piece > _LONGEST_SUM else c.compute
     count, last = channels * math.prod(strips.positions), c.axes[-1]
@@ -108,7 +110,9 @@ def correlate(work: Work, phase: Phase, output: Output) -> None:
 
 def filter_gradient(work: Work, phase: Phase) -> None:
     """A program sums one piece of taps for some channels, over its part of the runs."""
-    c, (x, dy), strips = phase.correlation, work.operands, _Strips.of(phase.correlation)
+    c = phase.correlation
+    x, dy = work.operands
+    strips = _Strips.of(phase.correlation)
     channels, runs, last = c.groups * c.outputs, math.prod(strips.positions), c.axes[-1]
     width = fitted(channels, 1, 32 if c.y_channel_step == 1 else 1)
     height = fitted(runs, 1, (_LANES if strips.piece < 8 else _LANES // 2) // width)

@@ -33,10 +33,8 @@ _LANES = 512
 def pool(work: Work, op: PoolOp) -> None:
     (x, *others), (result,) = work.operands, work.results
     geometry = op.geometry(x.spec)
-    c, is_first = (
-        correlation.unsimplified(geometry, correlation.Dtypes.all(x.dtype)),
-        geometry.channels_first,
-    )
+    c = correlation.unsimplified(geometry, correlation.Dtypes.all(x.dtype))
+    is_first = geometry.channels_first
     index_dtype = INT32 if x.cells < WIDE_FROM else INT64
     outputs = math.prod(geometry.output_shape)
     winners = work.scratch(index_dtype, outputs) if isinstance(op, MaxPoolGradient) else None

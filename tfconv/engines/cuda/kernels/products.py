@@ -36,7 +36,8 @@ class Tile(NamedTuple):
         side, most_depth, run = _SHORT_HALF if is_exact and dtype == HALF else _LIMITS[dtype]
         if depth > most_depth * run:
             side = min(side, 64)  # a second total must fit in the registers
-        height, width = fitted(rows, _SMALLEST, side), fitted(columns, _SMALLEST, side)
+        height = fitted(rows, _SMALLEST, side)
+        width = fitted(columns, _SMALLEST, side)
         if width > 64 and columns % width in range(1, 65):
             width = 64
         if copies * blocks(rows, height) * blocks(columns, width) < _MULTIPROCESSORS:

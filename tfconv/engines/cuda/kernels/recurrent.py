@@ -34,7 +34,8 @@ class _Loop:
         *outer, self.directions, _, self.hidden = sequence.shape
         self.batch, self.steps = outer if op.batch_first else outer[::-1]
         self.dtype, self.state_cells = sequence.dtype, self.directions * self.batch * self.hidden
-        rows, columns = min(self.batch, _TILE_ROWS), min(self.hidden, _TILE_COLUMNS)
+        rows = min(self.batch, _TILE_ROWS)
+        columns = min(self.hidden, _TILE_COLUMNS)
         self.tile = Tile.choose(rows, columns, self.hidden, self.dtype, is_exact)
         self.grid = (
             self.directions,
@@ -148,17 +149,17 @@ def forward(work: Work, op: Recurrence, is_exact: bool) -> None:
 
 
 def backward(work: Work, op: LstmBackprop, is_exact: bool) -> None:
-    loop, (gates, _, last_dh, last_dc, _, _, cells, dy) = _Loop(work, op, is_exact), work.operands
+    loop = _Loop(work, op, is_exact)
+    gates, _, last_dh, last_dc, _, _, cells, dy = work.operands
     dz, first_dh, first_dc = work.results
-    dcs, programs, terms = (
-        loop.carried(last_dc, loop.steps),
-        math.prod(loop.grid),
-        _GATES * loop.hidden,
-    )
+    dcs = loop.carried(last_dc, loop.steps)
+    programs = math.prod(loop.grid)
+    terms = _GATES * loop.hidden
 
     def dh_before(p: _Program, turn: Index) -> Value:
         """What that turn sends back to its h, or else the gradient of the final h."""
-        is_active, column = p.length > turn, (p.unit * loop.directions + p.direction) * terms
+        is_active = p.length > turn
+        column = (p.unit * loop.directions + p.direction) * terms
         sent = p.product(dz, p.sequence(turn, _GATES), is_active, terms, column, 1)
         return is_active.select(sent, p.load(last_dh, p.state()))
 

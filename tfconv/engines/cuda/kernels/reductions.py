@@ -70,7 +70,8 @@ def reduce(
         total = k.variable(k.full([height, width], neutral + 0, dtype))
         with k.loop(steps) as step:
             term = k.lanes(part * steps + step, width).as_columns
-            at, live = unravel(term, term_extents), (term < terms) & (output < outputs).as_rows
+            at = unravel(term, term_extents)
+            live = (term < terms) & (output < outputs).as_rows
             values = [
                 k.load(array, start + dot(at, view.steps), live)
                 for array, start, view in zip(operands, starts, term_views, strict=True)

@@ -78,15 +78,18 @@ def _groups(op: ConvolutionOp, input: Tensor, filter: Tensor) -> int:
 
 def _forward(op: ConvolutionOp, node: Node) -> Tensor:
     input, filter = node.inputs
-    x, taps = _channels_first(op, input), _filter_sizes(op, filter)[:-2]
-    sides, groups = sides_of(op, extents(x)[2:], taps), _groups(op, input, filter)
+    x = _channels_first(op, input)
+    taps = _filter_sizes(op, filter)[:-2]
+    sides = sides_of(op, extents(x)[2:], taps)
+    groups = _groups(op, input, filter)
     y = _conv_node(x, _onnx_filter(op, filter), sides, group=groups, **_window(op, taps))
     return _own_layout(op, y)
 
 
 def _input_gradient(op: ConvolutionOp, node: Node) -> Tensor:
     gradient, filter = (node.inputs[index] for index in op.data_operands)
-    dy, taps = _channels_first(op, gradient), _filter_sizes(op, filter)[:-2]
+    dy = _channels_first(op, gradient)
+    taps = _filter_sizes(op, filter)[:-2]
     positions = extents(dy)[2:]
     sizes = _input_extents(op, node, positions, taps)
     crops = [

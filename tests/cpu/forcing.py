@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import tfconv as tc
 from tests.oracle import Layer
+from tfconv.engines.correlation import with_rows_as_inputs
 from tfconv.engines.cpu import CpuEngine
 from tfconv.engines.cpu.algorithms import folding
 from tfconv.engines.cpu.fourier.forward import ForwardBlocks
@@ -59,6 +60,10 @@ class ForcedPlanner(Planner):
 
     def gradient_candidates(self, c):
         return self._chosen(super().gradient_candidates(c))
+
+    def strips(self, phase, *, constant_filter):
+        is_stem = phase.correlation.inputs < 8 and phase.correlation.axes[-1].stride > 1
+        return (self.algorithm == "Winograd" and is_stem and with_rows_as_inputs(phase)) or [phase]
 
     def folded(self, transposed, phases, *, constant_filter):
         if self.algorithm != FOLDING or not folding.applies(transposed):

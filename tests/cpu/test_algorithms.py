@@ -77,6 +77,18 @@ def test_a_fed_filter_in_sections_keeps_its_bits_at_any_thread_count(machine, ch
     )
 
 
+@pytest.mark.parametrize("padding", ["SAME", "VALID", "FULL"])
+@pytest.mark.parametrize("kind", [np.nan, 1e30, "zero region", "faint region"])
+def test_a_stem_keeps_its_windows_when_their_rows_pass_for_channels(padding, kind):
+    stem = {"in_channels": 3, "taps": (7, 5), "strides": (2, 3), "extents": (33, 41)}
+    layer = suitable("Winograd", padding=padding, **stem)
+    operands, session = layer.normal_operands(), forced_session("Winograd")
+    plant(operands.x, layer, kind, np.random.default_rng(0))
+    assert "x1, 7x1)" in session.explain(harness.build(layer, "forward", operands))
+    y = harness.compute(session, layer, "forward", operands)
+    harness.assert_accurate(y, layer, "forward", operands, "auto")
+
+
 @each_algorithm
 def test_explain_names_the_algorithm(algorithm):
     layer = suitable(algorithm)

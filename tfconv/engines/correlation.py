@@ -131,6 +131,29 @@ class Phase(NamedTuple):
         return Phase(c._replace(axes=tuple(axes)), y_offset, w_offset)
 
 
+def with_rows_as_inputs(phase: Phase) -> list[Phase] | None:
+    """The same outputs in strips: the middle, where no row of a window is padded, and its edges.
+
+    A row of a window is one run in x and in w, so in the middle it can pass for more channels.
+    """
+    c, last = phase.correlation, phase.correlation.axes[-1]
+    is_one_run = (c.groups, last.dilation, last.x_step) == (1, 1, c.inputs * c.x_channel_step)
+    if not is_one_run or last.taps == 1 or last.w_step != c.inputs * c.w_input_step:
+        return None
+    first = max(-(-last.before // last.stride), 0)
+    stop = min((last.extent + last.before - last.taps) // last.stride + 1, last.positions)
+    if stop <= first:
+        return None
+    outer = [range(count) for count in c.positions[:-1]]
+    cuts = range(first, stop), range(first), range(stop, last.positions)
+    strips = [c.restricted([*outer, cut]) for cut in cuts if cut]
+    middle = strips[0].correlation
+    row = middle.axes[-1]._replace(extent=last.extent - last.taps + 1, taps=1)
+    widened = middle._replace(axes=(*c.axes[:-1], row), inputs=last.taps * c.inputs)
+    strips[0] = strips[0]._replace(correlation=widened)
+    return [Phase(each, phase.y_offset + at, phase.w_offset) for each, at, _ in strips]
+
+
 def halves(taps: Sequence[range]) -> Iterator[list[range]]:
     """Of a box of taps, along its longest axis."""
     axis, cut = max(enumerate(taps), key=lambda each: len(each[1]))

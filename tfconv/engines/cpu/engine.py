@@ -139,6 +139,7 @@ class CpuEngine(HostEngine):
             if folded := planner.folded(whole, correlations, constant_filter=constant):
                 plans, complete = [(Phase(whole), folded)], True
         if not plans:
+            phases = [s for p in phases for s in planner.strips(p, constant_filter=constant)]
             plans = [(p, planner.forward(p.correlation, constant_filter=constant)) for p in phases]
         result = epilogue.operands if epilogue else 2
         setup = [] if complete else [zeros(result, math.prod(shape) * dtype.itemsize)]

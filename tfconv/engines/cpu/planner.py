@@ -11,13 +11,14 @@ from typing import NamedTuple, cast
 
 import attrs
 
-from tfconv.engines.correlation import Correlation, Span
+from tfconv.engines.correlation import Correlation, Phase, Span, with_rows_as_inputs
 from tfconv.engines.cpu.algorithms import depthwise, folding, tiling, winograd_gradient
 from tfconv.engines.cpu.algorithms.base import Algorithm, FilterGradient, Forward
 from tfconv.engines.cpu.algorithms.direct import Direct
 from tfconv.engines.cpu.algorithms.direct_gradient import DirectGradient
 from tfconv.engines.cpu.algorithms.rows import Rows, RowsGradient
 from tfconv.engines.cpu.algorithms.winograd import Winograd
+from tfconv.engines.cpu.blocking import PARALLEL_CYCLES
 from tfconv.engines.cpu.fourier.blocks import FEWEST_TAPS
 from tfconv.engines.cpu.fourier.forward import ForwardBlocks
 from tfconv.engines.cpu.fourier.gradient import GradientBlocks
@@ -45,6 +46,17 @@ class Planner:
     def gradient(self, exact: Correlation) -> FilterGradient:
         best = _best_gradient(self, _typical(exact))
         return cast(FilterGradient, _blocked(best, self.team.machine.nominal_threads))
+
+    def strips(self, phase: Phase, *, constant_filter: bool) -> list[Phase]:
+        """Few inputs fill no vector of Winograd's, but a row of their window can."""
+        c = phase.correlation
+        is_thin = c.inputs < self.team.machine.lanes(c.compute) and c.axes[-1].stride > 1
+        if is_thin and self._may_transform(c) and (strips := with_rows_as_inputs(phase)):
+            apart = [strip.correlation for strip in strips]
+            costs = [self._cycles(each, constant_filter=constant_filter) for each in (apart, [c])]
+            if costs[0] + len(strips) * PARALLEL_CYCLES < costs[1]:
+                return strips
+        return [phase]
 
     def folded(
         self, transposed: Correlation, phases: Sequence[Correlation], *, constant_filter: bool

@@ -10,7 +10,6 @@ from typing import Generic, NamedTuple
 import attrs
 import numpy as np
 
-from tfconv.engines.correlation import Correlation
 from tfconv.engines.cpu.algorithms import guard
 from tfconv.engines.cpu.algorithms.guard import Extremes, PixelMagnitudes
 from tfconv.engines.cpu.algorithms.toom_cook import Scheme
@@ -58,10 +57,9 @@ class Axis(NamedTuple, Generic[N]):
 
 
 def make_room(
-    scratch: Arena, correlation: Correlation, schemes: Sequence[Scheme], x: Patch, y: Patch,
+    scratch: Arena, itemsize: int, schemes: Sequence[Scheme], x: Patch, y: Patch,
     tiles: int, slot_pitches: tuple[int, int],
 ) -> Table:  # fmt: skip
-    itemsize = correlation.compute.itemsize
     pixels = max(x.pixels, y.pixels) + guard.SLACK
     room = Room(
         x_at=scratch.take(x.size, itemsize),
@@ -77,11 +75,11 @@ def make_room(
         y_slot_pitch=slot_pitches[1],
         refused_at=scratch.take(2 * y.pixels),
     )
+    x_steps = [pitch // x.pixel_pitch for pitch in x.pitches]
+    y_steps = [pitch // y.pixel_pitch for pitch in y.pitches]
     axes = [
-        Axis(
-            s.tile, s.taps, s.cells, a.dilation, a.stride, xs // x.pixel_pitch, ys // y.pixel_pitch
-        )
-        for s, a, xs, ys in zip(schemes, correlation.axes, x.pitches, y.pitches, strict=True)
+        Axis(s.tile, s.taps, s.cells, spread.dilation, spread.pace, *steps)
+        for s, spread, *steps in zip(schemes, x.spreads, x_steps, y_steps, strict=True)
     ]
     return Table.of(room, *axes)
 

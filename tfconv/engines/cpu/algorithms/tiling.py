@@ -84,7 +84,7 @@ def promising(correlation: Correlation, *, cold_filter: bool = False) -> Iterato
     c = correlation
     if c.taps == 1 or len(c.axes) > 5 or any(a.stride > 1 and a.dilation > 1 for a in c.axes):
         return
-    if any(a.taps == 1 and a.stride > 1 for a in c.axes) or c.inputs * c.outputs < 16:
+    if c.inputs * c.outputs < 16:
         return
     # The smallest patch holds a tile of every phase of the dilation.
     least = math.prod([(a.taps + 3 * (a.taps > 1)) * a.dilation for a in c.axes])

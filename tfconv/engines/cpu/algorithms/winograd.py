@@ -137,7 +137,7 @@ class Winograd(Tiled, PanelForward):
                 filter=Table.of(packing.parts),
                 last_filter=Table.of(self.sections[-1][1].parts),
                 room=make_room(
-                    scratch, c, tiling.schemes, patch, results, tiles, (tile_pitch,) * 2
+                    scratch, itemsize, tiling.schemes, patch, results, tiles, (tile_pitch,) * 2
                 ),
                 outputs=c.outputs,
                 section=self.section,

@@ -44,7 +44,7 @@ def applies(correlation: Correlation) -> bool:
     c, taps = correlation, [axis.taps for axis in correlation.axes]
     dense = dense_steps(taps, c.w_input_step * c.inputs)
     return all(
-        a.extent >= a.stride and (a.taps == 1 or a.w_step == step)
+        a.extent >= a.stride and (a.stride == 1 if a.taps == 1 else a.w_step == step)
         for a, step in zip(c.axes, dense, strict=True)
     )
 
@@ -114,7 +114,7 @@ class WinogradGradient(Tiled, FilterGradient):
                 groups=c.groups,
                 inputs=c.inputs,
                 outputs=c.outputs,
-                room=make_room(scratch, c, self.tiling.schemes, x, dy, tiles, pitches),
+                room=make_room(scratch, itemsize, self.tiling.schemes, x, dy, tiles, pitches),
                 chunk=inputs,
                 plane_size=plane_size,
                 block_size=self.block_size,

@@ -62,8 +62,9 @@ class ForcedPlanner(Planner):
         return self._chosen(super().gradient_candidates(c))
 
     def strips(self, phase, *, constant_filter):
-        is_stem = phase.correlation.inputs < 8 and phase.correlation.axes[-1].stride > 1
-        return (self.algorithm == "Winograd" and is_stem and with_rows_as_inputs(phase)) or [phase]
+        is_wanted = self.algorithm == "Winograd" and phase.correlation.inputs < 8
+        is_wanted &= self.pick % 2 == 0
+        return (is_wanted and with_rows_as_inputs(phase)) or [phase]
 
     def folded(self, transposed, phases, *, constant_filter):
         if self.algorithm != FOLDING or not folding.applies(transposed):

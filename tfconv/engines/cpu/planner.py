@@ -26,6 +26,7 @@ from tfconv.engines.cpu.job import Team
 from tfconv.engines.cpu.machine import Machine
 
 _LEAST_FFT_GAIN = 1.1  # on some data its guard takes further transforms
+_MOST_THIN_INPUTS = 7
 
 
 class Fft(NamedTuple):
@@ -50,7 +51,7 @@ class Planner:
     def strips(self, phase: Phase, *, constant_filter: bool) -> list[Phase]:
         """Few inputs fill no vector of Winograd's, but a row of their window can."""
         c = phase.correlation
-        is_thin = c.inputs < self.team.machine.lanes(c.compute) and c.axes[-1].stride > 1
+        is_thin = 1 < c.inputs <= _MOST_THIN_INPUTS
         if is_thin and self._may_transform(c) and (strips := with_rows_as_inputs(phase)):
             apart = [strip.correlation for strip in strips]
             costs = [self._cycles(each, constant_filter=constant_filter) for each in (apart, [c])]

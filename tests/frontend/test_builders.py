@@ -98,6 +98,7 @@ def test_bad_options(options, message):
         (lambda: tc.conv2D(tc.cast(X, "uint16"), W), r"filter is float32.*tc\.cast"),
         (lambda: tc.conv2D(tc.constant(X), W * 1j), r"complex64.*tc\.cast"),
         (lambda: tc.conv2D(tc.constant(X, "float16"), W * 1e5), r"range of float16.*tc\.cast"),
+        (lambda: tc.constant(X) * 10**20, "as a float"),
         (lambda: tc.constant(-1, "uint8"), "range of uint8"),
         (lambda: tc.constant(np.broadcast_to(0.0, (2**25, 2**25))), "memory"),
         (lambda: tc.placeholder("text", [1]), "numeric dtype"),

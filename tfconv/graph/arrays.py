@@ -124,6 +124,8 @@ def as_array(value: Any, what: str) -> np.ndarray:
                 "array.filled(np.nan) to mark every output that reads one"
             )
     if array.dtype.kind not in _KIND_RANK and not is_bfloat16(array.dtype):
+        if type(value) is int:
+            raise RangeError(f"{what} is a whole number of more than 64 bits; write it as a float")
         got = reprlib.repr(array.item()) if array.ndim == 0 else f"an array of {array.dtype}"
         raise DTypeError(f"{what} must be an array of numbers, not {got}")
     return array

@@ -47,6 +47,14 @@ def test_loops_and_branches_carry_values(stop):
     assert call(SumOfOdd(), stop) == sum(range(1, stop, 2))
 
 
+def test_routines_of_one_name_keep_their_own_stored_code():
+    def namesake(module, answer):
+        members = {"emit": lambda self, k: k.int(answer), "__module__": module}
+        return attrs.frozen(type("Answer", (Routine,), members))()
+
+    assert [call(namesake("first", 1)), call(namesake("second", 2))] == [1, 2]
+
+
 def test_a_run_time_value_has_no_truth_in_python():
     @attrs.frozen
     class Confused(Routine):

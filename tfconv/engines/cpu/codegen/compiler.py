@@ -48,7 +48,7 @@ class Code:
 @functools.lru_cache(maxsize=1024)
 def load(routine: Routine, machine: Machine) -> Code:
     callees = tuple(load(callee, machine) for callee in routine.callees)
-    identity = (routine, machine, machine.features, _generator_version())
+    identity = (type(routine), routine, machine, machine.features, _generator_version())
     key = hashlib.sha256(repr(identity).encode()).hexdigest()
     object_code = store.read(key)
     if object_code is None:
@@ -107,6 +107,7 @@ def _python_api() -> dict[str, int | None]:
 def _generator_version() -> str:
     """Changes with LLVM and with any edit to the generators, so stored code is never stale."""
     digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.llvm_version_info}".encode())
-    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
+    # The whole package, as kernels also read records that are defined outside this engine.
+    for source in sorted(Path(__file__).parents[3].rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()

@@ -116,28 +116,34 @@ class _TransformPanel(Routine):
     to_errors: Transform
     width: int
 
+    @property
+    def _starts(self) -> range:
+        """Of a row's registers. LLVM would carry three in one value through a loop cell by cell."""
+        return range(0, self.width, self.transform.lanes)
+
     def emit(
         self, k: Function, parameters: Pointer, panel: Int, _: Pointer, packed: Pointer
     ) -> None:
         parts, dtype, width = k.read(Parts, parameters), self.transform.dtype, self.width
-        packed, bits = packed.of(dtype), bits_dtype(dtype)
+        packed, bits, lanes = packed.of(dtype), bits_dtype(dtype), self.transform.lanes
         weights = packed + panel * parts.panel_size
 
-        found = [k.zeros(width, dtype)] * 2
-        with k.loop(parts.panel_size, step=width, carry=found) as row:
-            cells = (weights + row).load(width)
-            found[:] = found[0].min(cells), found[1] + cells.magnitude().view(dtype)
-        lowest, total = found
-        no_floor = k.vector([-math.inf] * width, dtype)
         floors = packed + (parts.floors_at + panel * width)
-        floors.store((lowest < 0).select(no_floor, k.zeros(width, dtype)))
+        ratios, totals, scales = k.local(width, dtype), k.local(width, bits), []
+        for start in self._starts:
+            found = [zeros := k.zeros(lanes, dtype)] * 2
+            with k.loop(parts.panel_size, step=width, carry=found) as row:
+                cells = (weights + row + start).load(lanes)
+                found[:] = found[0].min(cells), found[1] + abs(cells)
+            lowest, total = found
+            (floors + start).store((lowest < 0).select(zeros.filled(-math.inf), zeros))
+            (totals + start).store(total.magnitude())
+            # Weights are measured as shares of their total, so that tiny ones still have squares.
+            scales.append(total.filled(1) / total)
 
-        # Weights are measured as shares of their total, so that tiny ones still have squares.
-        scale = k.vector([1] * width, dtype) / total
-        gain = self._transform(k, parts, weights, scale, packed + parts.transformed_at, panel)
-        ratios, totals = k.local(width, dtype), k.local(width, bits)
-        ratios.store(parts.budget.splat(width, bits).view(dtype) / gain)
-        totals.store(total.magnitude())
+        gains = self._transform(k, parts, weights, scales, packed + parts.transformed_at, panel)
+        for start, gain in zip(self._starts, gains, strict=True):
+            (ratios + start).store(parts.budget.splat(lanes, bits).view(dtype) / gain)
         one, least, most, least_product = (
             power_of_two(share, dtype) for share in (0, _LEAST_TOTAL, _MOST_TOTAL, _LEAST_PRODUCT)
         )
@@ -155,13 +161,17 @@ class _TransformPanel(Routine):
             packed.of(bits)[parts.verdicts_at + len(verdict) * panel + field] = value
 
     def _transform(
-        self, k: Function, parts: Parts[Int], weights: Pointer, scale: Vec, transformed: Pointer,
-        panel: Int,
-    ) -> Vec:  # fmt: skip
+        self, k: Function, parts: Parts[Int], weights: Pointer, scales: list[Vec],
+        transformed: Pointer, panel: Int,
+    ) -> list[Vec]:  # fmt: skip
         """Transform a panel. Returns each column's error, in roundings of a tile's largest norm."""
         dtype, width, shape = self.transform.dtype, self.width, self.transform.target_shape
         points, tap_size, whole = math.prod(shape), parts.inputs * width, k.table([0, 0])
         squares = k.local(points * width, dtype)
+
+        def registers(row: Pointer) -> list[Vec]:
+            return [(row + start).load(self.transform.lanes) for start in self._starts]
+
         with k.loop(points) as point:
             (squares + point * width).store(k.zeros(width, dtype))
 
@@ -173,16 +183,17 @@ class _TransformPanel(Routine):
             )
             self.transform.call(k, source, target, whole, 1, size)
             with k.loop(points) as point:
-                total = [(squares + point * width).load(width)]
+                sums = registers(squares + point * width)
                 cells = target.start + point * parts.point_step
-                with k.loop(size, step=width, carry=total) as row:
+                with k.loop(size, step=width, carry=sums) as row:
                     # The next inputs go to as many places as there are points: too many streams
                     # for the processor to foresee.
                     for line in range(0, width, CACHE_LINE // dtype.itemsize):
                         (cells + (row + size + line)).prefetch()
-                    weight = (cells + row).load(width) * scale
-                    total[0] = weight.fma(weight, total[0])
-                (squares + point * width).store(total[0])
+                    shares = map(Vec.__mul__, registers(cells + row), scales)
+                    sums[:] = [s.fma(s, total) for s, total in zip(shares, sums, strict=True)]
+                for start, total in zip(self._starts, sums, strict=True):
+                    (squares + (point * width + start)).store(total)
 
         outputs = self.to_errors.target_shape
         errors = k.local(math.prod(outputs) * width, dtype)
@@ -191,7 +202,7 @@ class _TransformPanel(Routine):
             Place(errors, dense_steps(outputs, width)),
         )
         self.to_errors.call(k, *places, whole, 1, k.int(width))
-        largest = [k.zeros(width, dtype)]
+        largest = [scale.filled(0) for scale in scales]
         with k.loop(math.prod(outputs), carry=largest) as output:
-            largest[0] = largest[0].max((errors + output * width).load(width))
-        return largest[0].sqrt()
+            largest[:] = map(Vec.max, largest, registers(errors + output * width))
+        return [each.sqrt() for each in largest]

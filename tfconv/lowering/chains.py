@@ -40,7 +40,7 @@ def join_chains(flow: Flow) -> None:
 def _overflows(flow: Flow, slot: int) -> bool:
     """Whether it leaves the cores' own caches, and one sample is enough work to stand alone."""
     size = flow.specs[slot].nbytes
-    return size > 2 * flow.cache_bytes and size / flow.shape(slot)[0] > flow.cache_bytes / 8
+    return size > flow.cache_bytes and size / flow.shape(slot)[0] > flow.cache_bytes / 8
 
 
 def _form_a_chain(links: tuple[Convolve, ...]) -> bool:

@@ -93,8 +93,9 @@ class _Depthwise(Algorithm):
         self.channels = c.groups * c.inputs
         self.pieces = Pieces.along(c.axes, self.rank - 1, 1, machine.registers // 2 - 1)
         longest, most_lanes = max(self.pieces.counts), machine.lanes(c.compute)
-        # Whichever covers a row in fewer steps, so that widths of 7, 14 and 28 leave nothing over.
-        height = min((8, 7), key=lambda h: sum(sliding.cover(c.positions[-1], sliding.heights(h))))
+        # A taller tile reloads fewer cells, which matters for long pieces.
+        is_roomy = longest > 3 and sliding.tallest(machine.registers, longest, 1) >= 14
+        height = min((8, 7, 12, 14) if is_roomy else (8, 7), key=self._loads_in_row)
         if longest <= 3 and machine.vector_bytes < CACHE_LINE and self.channels >= 4 * most_lanes:
             most_lanes, height = 2 * most_lanes, 4  # short pieces leave registers for whole lines
         elif longest == 1:
@@ -106,6 +107,11 @@ class _Depthwise(Algorithm):
         self.tiles = [tile._replace(height=h) for h in sliding.heights(height)]
         self.extents = (*c.positions, -(-self.channels // lanes))
         self.granules = (*[1] * (self.rank - 1), height, max(64 // lanes, 1))
+
+    def _loads_in_row(self, height: int) -> int:
+        heights, longest = sliding.heights(height), max(self.pieces.counts)
+        counts = sliding.cover(self.correlation.axes[-1].positions, heights)
+        return sum(count * (h + 2 * longest) for count, h in zip(counts, heights, strict=True))
 
     def _pointers(self, height: int) -> int:
         return sum((height + length) * count for length, count in self.pieces.counts.items())

@@ -99,48 +99,51 @@ class Locate(Routine):
 
 @attrs.frozen(cache_hash=True)
 class _AcrossChannels(Routine, abc.ABC):
-    """One tile of pixels, for a range of the vectors of channels."""
+    """One tile of pixels, for a range of the vectors of channels.
+
+    It reads x at `shift` cells past the listed pointers.
+    """
 
     tile: Tile
     dtypes: Dtypes
     group_width: int
 
     def emit(
-        self, k: Function, parameters: Pointer, pieces: Pointer, first: Int, count: Int,
+        self, k: Function, parameters: Pointer, pieces: Pointer, shift: Int, first: Int, count: Int,
         weights: Pointer, y: Pointer, x_step: Int, y_step: Int, arrays: Pointer,
     ) -> None:  # fmt: skip
         p, height, lanes = k.read(Parameters, parameters), self.tile.height, self.tile.lanes
-        newest = pieces + pieces[_LAST_PIECE]
+        newest, ahead = pieces + pieces[_LAST_PIECE], max(height, PREFETCH_PIXELS)
         with k.loop(count) as vector:
             channel = ((first + vector) * lanes).min(p.channels - lanes)
-            slots = [y.of(self.dtypes.y) + channel]
+            in_x, slots = channel + shift, [y.of(self.dtypes.y) + channel]
             for _ in range(height - 1):
                 slots.append(slots[-1] + y_step)
             # Memory is the limit, so fetch what later tiles touch first while this one computes.
             for cell, slot in enumerate(slots):
-                (slot + y_step * PREFETCH_PIXELS).prefetch()
-                self._cell(newest, cell, channel + x_step * PREFETCH_PIXELS).prefetch()
+                (slot + y_step * ahead).prefetch(level=1)
+                self._cell(newest, cell, in_x + x_step * ahead).prefetch(level=1)
             passes = weights.of(self.tile.dtype) + vector * p.vector_size
-            self._vector(k, pieces, channel, passes, p.pass_size, slots, arrays)
+            self._vector(k, pieces, in_x, passes, p.pass_size, slots, arrays, channel)
 
     @abc.abstractmethod
     def _vector(
-        self, k: Function, pieces: Pointer, channel: Int, weights: Pointer, pass_size: Int,
-        slots: list[Pointer], arrays: Pointer,
+        self, k: Function, pieces: Pointer, in_x: Int, weights: Pointer, pass_size: Int,
+        slots: list[Pointer], arrays: Pointer, channel: Int,
     ) -> None: ...  # fmt: skip
 
-    def _cell(self, piece: Pointer, cell: int, channel: Int) -> Pointer:
-        return piece[1 + cell].pointer(self.dtypes.x) + channel
+    def _cell(self, piece: Pointer, cell: int, in_x: Int) -> Pointer:
+        return piece[1 + cell].pointer(self.dtypes.x) + in_x
 
     def _load(self, cells: Pointer) -> Vec:
         return cells.load(self.tile.lanes).astype(self.tile.dtype)
 
     def _read_piece(
-        self, channel: Int, weights: Pointer, length: int, cursor: Carry
+        self, in_x: Int, weights: Pointer, length: int, cursor: Carry
     ) -> tuple[Callable[[int], Vec], Pointer]:
         """The loader of the next piece's cells, and its weights."""
         piece, cursor[0] = cursor[0], cursor[0] + (self.tile.height + length)
-        return lambda i: self._load(self._cell(piece, i, channel)), weights + piece[0]
+        return lambda i: self._load(self._cell(piece, i, in_x)), weights + piece[0]
 
     def _rotated(self, vectors: Sequence[Vec]) -> list[Vec]:
         width = self.group_width
@@ -153,8 +156,8 @@ class Tiles(_AcrossChannels):
     afterwards: Afterwards | None
 
     def _vector(
-        self, k: Function, pieces: Pointer, channel: Int, weights: Pointer, pass_size: Int,
-        slots: list[Pointer], arrays: Pointer,
+        self, k: Function, pieces: Pointer, in_x: Int, weights: Pointer, pass_size: Int,
+        slots: list[Pointer], arrays: Pointer, channel: Int,
     ) -> None:  # fmt: skip
         tile, sums = self.tile, self.tile.zeros(k, self.tile.totals)
         with k.loop(self.group_width, carry=sums) as turn:
@@ -162,7 +165,7 @@ class Tiles(_AcrossChannels):
             def read_piece(
                 length: int, cursor: Carry
             ) -> tuple[Callable[[int], Vec], Callable[[int], Vec]]:
-                cells, taps = self._read_piece(channel, weights + turn * pass_size, length, cursor)
+                cells, taps = self._read_piece(in_x, weights + turn * pass_size, length, cursor)
                 return cells, lambda tap: (taps + tap * tile.lanes).load(tile.lanes)
 
             tile.accumulate(k, sums, pieces, [pieces + LIST_HEAD], read_piece)
@@ -181,8 +184,8 @@ class GradientTiles(_AcrossChannels):
     """Here `weights` are the totals of their gradients, and y is dy."""
 
     def _vector(
-        self, k: Function, pieces: Pointer, channel: Int, weights: Pointer, pass_size: Int,
-        slots: list[Pointer], arrays: Pointer,
+        self, k: Function, pieces: Pointer, in_x: Int, weights: Pointer, pass_size: Int,
+        slots: list[Pointer], arrays: Pointer, channel: Int,
     ) -> None:  # fmt: skip
         tile, gradients = self.tile, list(map(self._load, slots))
         with k.loop(self.group_width, carry=gradients) as turn:
@@ -190,12 +193,18 @@ class GradientTiles(_AcrossChannels):
             for kind, length in enumerate(tile.lengths):
                 with k.loop(pieces[kind], carry=cursor):
                     cells, total = self._read_piece(
-                        channel, weights + turn * pass_size, length, cursor
+                        in_x, weights + turn * pass_size, length, cursor
                     )
                     for share in tile.differentiate(length, cells, gradients):
                         total.store(total.load(tile.lanes) + share)
                         total += tile.lanes
             gradients[:] = self._rotated(gradients)
+
+
+def _are_inside(axis: Span, start: Int, stop: Int) -> Bool:
+    """Whether the windows of a range of positions meet no padding."""
+    last_cell = (stop - 1) * axis.stride + (axis.taps - 1) * axis.dilation - axis.before
+    return (start * axis.stride >= axis.before) & (last_cell < axis.extent)
 
 
 @attrs.frozen(cache_hash=True)
@@ -215,7 +224,8 @@ class _Task(Routine):
         p = k.read(Parameters, tables[PARAMETERS].pointer())
         axes = [k.read(Span, tables[X].pointer(), axis) for axis in range(self.locate.rank)]
         steps = [axis.y_step for axis in axes]
-        x_step = k.int(axes[-1].x_step * axes[-1].stride)
+        last = axes[-1]
+        x_step = k.int(last.x_step * last.stride)
         pointers = scratch.at_byte(p.pointers_at)
         (first,), (count,) = vectors
         with k.loops(box.counts[:-1]) as index:
@@ -227,11 +237,17 @@ class _Task(Routine):
                 if self.may_overlap and routine is self.tiles[0]:
                     # Computing a few pixels twice beats two or more short tiles.
                     end = ((end > start) & (stop - end > height // 4)).select(stop, end)
-                with k.loop(end, start=start, step=height) as next_column:
+                listed = [start]
+                with k.loop(end, start=start, step=height, carry=listed) as next_column:
                     column = next_column.min(stop - height)
-                    k.call(self.locate, tables, scratch, x, k.table([*row, column]), height)
+                    # Tiles that meet no padding read the same pixels, shifted, and share a list.
+                    is_shifted = (column > start) & _are_inside(last, listed[0], column + height)
+                    with k.when(~is_shifted, carry=listed):
+                        k.call(self.locate, tables, scratch, x, k.table([*row, column]), height)
+                        listed[0] = column
                     pixel = y.of(routine.dtypes.y) + dot([*row, column], steps)
-                    across = tables[PARAMETERS], pointers, first, count, weights
+                    shift = (column - listed[0]) * x_step
+                    across = tables[PARAMETERS], pointers, shift, first, count, weights
                     k.call(routine, *across, pixel, x_step, steps[-1], arrays)
                     after_tile()
                 start = end

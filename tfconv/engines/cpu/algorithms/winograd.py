@@ -33,7 +33,7 @@ from tfconv.engines.cpu.summation import BLOCK
 from tfconv.engines.forking import cached_property
 
 _SECTION_SHARE = 0.3  # of the level-3 cache
-_NEAR, _FAR = 12, 2.5  # bytes of the filter in each cycle
+_NEAR, _FAR = 12, 4  # bytes of the filter in each cycle
 
 
 class _Parameters(NamedTuple, Generic[N]):

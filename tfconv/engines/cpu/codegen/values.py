@@ -434,9 +434,10 @@ class Pointer(Value):
             raw = vector.astype(self.dtype).raw
             self.emitter.builder.store(raw, self.raw, align=self.dtype.itemsize)
 
-    def prefetch(self) -> None:
-        """Ask for this line in the level-2 cache. Any address will do: a prefetch never faults."""
-        self.emitter.invoke("llvm.prefetch.p0", ir.VoidType(), self.raw, I32(0), I32(2), I32(1))
+    def prefetch(self, level: int = 2) -> None:
+        """Ask for this line in a cache. Any address will do: a prefetch never faults."""
+        locality = I32(4 - level)
+        self.emitter.invoke("llvm.prefetch.p0", ir.VoidType(), self.raw, I32(0), locality, I32(1))
 
     # Sequentially consistent operations on one shared integer.
 

@@ -52,6 +52,11 @@ class Parameters(NamedTuple, Generic[N]):
     rows_at: N
 
 
+def unit_edge(hidden: N, part: N, parts: N, width: int) -> N:
+    """The first unit of a part. Parts meet at the nearest edge of a panel."""
+    return (hidden * part // parts + width // 2) // width * width
+
+
 class _Task:
     """In a kernel: one task's direction, samples and hidden units, and where their rows lie."""
 
@@ -68,11 +73,8 @@ class _Task:
         self.first_sample, self.end_sample = (
             p.batch * (sample_part + edge) // p.sample_parts for edge in (0, 1)
         )
-        # Parts meet at the nearest edge of a panel.
-        width = panel.columns
         start, stop = (
-            (p.hidden * (unit_part + edge) // p.unit_parts + width // 2) // width * width
-            for edge in (0, 1)
+            unit_edge(p.hidden, unit_part + edge, p.unit_parts, panel.columns) for edge in (0, 1)
         )
         self.first_unit = start
         self.units = (unit_part + 1 < p.unit_parts).select(stop, p.hidden) - start

@@ -23,7 +23,16 @@ from tfconv.engines.cpu.packing import Filter, Panels
 from tfconv.engines.cpu.patch import skewed
 from tfconv.engines.cpu.pool import WORKSPACE, array
 from tfconv.engines.cpu.recurrent.cells import BackwardCell, Cell, ForwardCell
-from tfconv.engines.cpu.recurrent.loop import LENGTHS, PEEPHOLES, WEIGHTS, C, H, Loop, Parameters
+from tfconv.engines.cpu.recurrent.loop import (
+    LENGTHS,
+    PEEPHOLES,
+    WEIGHTS,
+    C,
+    H,
+    Loop,
+    Parameters,
+    unit_edge,
+)
 from tfconv.engines.cpu.routines.copy import Clear, Copy
 from tfconv.engines.cpu.routines.product import product_for_rows
 from tfconv.engines.cpu.work import Work
@@ -122,24 +131,30 @@ def plan(op: Recurrence | LstmBackprop, operands: Sequence[Spec], team: Team) ->
 def _cell(op: Recurrence | LstmBackprop, operands: Sequence[Spec], team: Team) -> Cell:
     dtype = operands[0].dtype
     _, peepholes, hidden = known(operands[PEEPHOLES].shape)
-    # Two registers at a time, as one would wait for its own long chain of results.
-    lanes = min(2 * team.machine.lanes(dtype), 1 << hidden.bit_length() - 1)
+    lanes = _cell_lanes(team, hidden, dtype)
     if isinstance(op, Recurrence):
         return ForwardCell(dtype, lanes, PEEPING[peepholes], op.saves)
     return BackwardCell(dtype, lanes, PEEPING[peepholes])
 
 
+def _cell_lanes(team: Team, hidden: int, dtype: np.dtype) -> int:
+    """Two registers at a time, as one would wait for its own long chain of results."""
+    return min(2 * team.machine.lanes(dtype), 1 << hidden.bit_length() - 1)
+
+
 def _split(team: Team, directions: int, batch: int, hidden: int, dtype: np.dtype) -> _Split:
     (machine, threads), options = team, []
-    fewest = -(-batch // _MOST_ROWS)
+    fewest, lanes = -(-batch // _MOST_ROWS), _cell_lanes(team, hidden, dtype)
     for more, unit_parts in itertools.product(range(threads), range(1, threads + 1)):
         sample_parts = min(fewest + more, batch)
         rows = -(-batch // sample_parts)
         tasks = directions * sample_parts * unit_parts
         product = product_for_rows(team.machine, dtype, hidden, rows)
-        if unit_parts > 1 and (tasks > threads * fewest or hidden < 2 * unit_parts * product.width):
+        edges = [unit_edge(hidden, n, unit_parts, product.width) for n in range(unit_parts)]
+        sizes = [stop - start for start, stop in itertools.pairwise([*edges, hidden])]
+        if unit_parts > 1 and (tasks > threads * fewest or min(sizes) < lanes):
             continue
-        units = -(-hidden // unit_parts)
+        units = max(sizes)
         weight_bytes = 4 * hidden * units * dtype.itemsize
         streaming = weight_bytes / (28 if weight_bytes <= machine.l2_bytes else 14)
         sums = max(4 * units * product.term_cycles(rows, hidden), streaming) + streaming / 8

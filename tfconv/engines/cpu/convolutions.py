@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 
 from tfconv.engines.correlation import Correlation, Phase, halves
-from tfconv.engines.cpu.algorithms.base import FilterGradient, Forward
+from tfconv.engines.cpu.algorithms.base import OWN_FILTER_BYTES, FilterGradient, Forward
 from tfconv.engines.cpu.boxes import round_up
 from tfconv.engines.cpu.job import Arena, Stage, Team
 from tfconv.engines.cpu.machine import CACHE_LINE
@@ -21,7 +21,6 @@ from tfconv.engines.cpu.pool import OWN, WORKSPACE, array
 from tfconv.engines.cpu.work import Work
 from tfconv.engines.protocol import Preparation
 
-_OWN_FILTER_BYTES = 2 << 20
 _MOST_TASK_CYCLES = 2e9
 
 
@@ -92,7 +91,7 @@ def _with_packing(
     packed = OWN._replace(byte=stage.scratch_bytes)
     prologues = [each.pack(array(1, w_at + start), packed) for start, each in plan.sections]
     each_has = stage.cycles / min(team.threads, stage.tasks)
-    is_light = size <= _OWN_FILTER_BYTES and sum(s.cycles for s in prologues[0]) < 0.4 * each_has
+    is_light = size <= OWN_FILTER_BYTES and sum(s.cycles for s in prologues[0]) < 0.4 * each_has
     if is_light or len(prologues) > 1:
         stage = stage._replace(scratch_bytes=packed.byte + size, prologues=prologues)
         return [stage._replace(operands=(x, packed, y))]

@@ -21,6 +21,7 @@ from tfconv.engines.cpu.routines.expression import Afterwards
 
 # A task's tables: those of its plan, and then those that depend on the exact sizes.
 PARAMETERS, BOXES, X, Y = range(4)
+OWN_FILTER_BYTES = 2 << 20  # up to here, each thread may pack a fed filter for itself
 
 
 class Algorithm(abc.ABC):

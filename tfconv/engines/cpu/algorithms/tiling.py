@@ -146,7 +146,7 @@ class Tiled(Algorithm):
         # Its many streams suffer more from a busy cache, and it takes longer to compile.
         # Strides multiply the points, and so the streams.
         is_strided = any(axis.stride > 1 for axis in self.correlation.axes)
-        return (1.18 if is_strided else 1.08) * super().cycles
+        return (1.1 if is_strided else 1.05) * super().cycles
 
     @property
     def signs(self) -> tuple[Signs, Signs]:

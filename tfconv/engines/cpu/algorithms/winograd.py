@@ -13,7 +13,7 @@ import numpy as np
 
 from tfconv.engines.correlation import Correlation, dense_steps
 from tfconv.engines.cpu.algorithms import guard
-from tfconv.engines.cpu.algorithms.base import BOXES, PARAMETERS, PanelForward, X, Y
+from tfconv.engines.cpu.algorithms.base import BOXES, OWN_FILTER_BYTES, PARAMETERS, PanelForward, X, Y
 from tfconv.engines.cpu.algorithms.guard import PixelMagnitudes
 from tfconv.engines.cpu.algorithms.signs import Signs
 from tfconv.engines.cpu.algorithms.sorting import ForwardSorter, Sorted, Tiles, make_room
@@ -89,6 +89,8 @@ class Winograd(Tiled, PanelForward):
         # The larger what is written, the more of it is no longer in any cache.
         crowding = self._filter_bytes / self.section_count / self.machine.l3_share_bytes
         writing = self._filter_bytes * min(0.05 + 0.4 * crowding, 0.4)
+        if self.section_count == 1 and self._filter_bytes > OWN_FILTER_BYTES:
+            writing += 0.2 * self._filter_bytes  # each core reads what the others have written
         return super().cycles * self.correlation.outputs / self.section + transform + writing
 
     def _choose_box(self, threads: int) -> tuple[tuple[int, ...], float]:

@@ -204,6 +204,10 @@ class Layout:
         return [walk.pitch * walk.pace for walk in self.walks]
 
     @property
+    def array_paces(self) -> list[Int]:
+        return [walk.array_step * walk.stride for walk in self.walks]
+
+    @property
     def array_steps(self) -> list[Int]:
         return [walk.array_step for walk in self.walks]
 

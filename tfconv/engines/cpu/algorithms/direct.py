@@ -39,6 +39,13 @@ def is_planar(correlation: Correlation) -> bool:
     return correlation.x_channel_step != 1 or correlation.inputs == 1
 
 
+def is_matrix(correlation: Correlation) -> bool:
+    """Whether a product can take x as it is, without a patch."""
+    c = correlation
+    unpadded = all(a.before == 0 and a.extent > (a.positions - 1) * a.stride for a in c.axes)
+    return unpadded and c.taps == c.x_channel_step == 1 and c.dtypes.x == c.compute
+
+
 class _Parameters(NamedTuple, Generic[N]):
     inputs: N
     outputs: N
@@ -80,10 +87,7 @@ class Direct(PanelForward):
             self.product = product_for(machine, c.compute, totals, c.outputs)
         self.planar = is_planar(c) and not dots
         self.in_place = (c.y_channel_step == 1 or c.outputs == 1) and totals == c.dtypes.y
-        # A matrix product on rows of whole vectors of the right dtype needs no patch.
-        unpadded = all(a.before == 0 and a.extent > (a.positions - 1) * a.stride for a in c.axes)
-        plain = c.taps == c.x_channel_step == 1 and c.inputs % self.depth == 0
-        self.reads_x = unpadded and plain and c.dtypes.x == c.compute
+        self.reads_x = is_matrix(c) and c.inputs % self.depth == 0
         self.extents = (*c.positions, c.groups, c.outputs)
         self.granules = (*[1] * self.rank, 1, self.product.whole.columns)
 
@@ -168,9 +172,7 @@ class _DirectTask(Routine):
         results = scratch.at_byte(p.results_at, panel.totals)
 
         result_steps = y_layout.pitches if self.scatter else y_layout.array_steps
-        x_steps = (
-            x_layout.paces if self.gather else [w.stride * w.array_step for w in x_layout.walks]
-        )
+        x_steps = x_layout.paces if self.gather else x_layout.array_paces
         list_offsets(k, rows, box.counts, (0, x_steps), (0, result_steps))
         streams = [k.int(0)]
         with k.when(p.streams_x > 0, carry=streams):

@@ -12,10 +12,11 @@ import numpy as np
 from tfconv.engines.correlation import Correlation
 from tfconv.engines.cpu.algorithms import partials
 from tfconv.engines.cpu.algorithms.base import BOXES, PARAMETERS, FilterGradient, Stages, X, Y
-from tfconv.engines.cpu.algorithms.direct import compact_spreads, is_planar
+from tfconv.engines.cpu.algorithms.direct import compact_spreads, is_matrix, is_planar
 from tfconv.engines.cpu.blocking import Cost
 from tfconv.engines.cpu.boxes import list_offsets, outer_sum, round_up, volume
 from tfconv.engines.cpu.codegen import Function, Int, N, Pointer, Routine
+from tfconv.engines.cpu.codegen.function import dot
 from tfconv.engines.cpu.job import Arena, Stage, Table
 from tfconv.engines.cpu.machine import CACHE_LINE, Machine
 from tfconv.engines.cpu.packing import Filter, Panels
@@ -27,6 +28,7 @@ from tfconv.engines.cpu.summation import BLOCK, BUDGET, DEFAULT_BUDGET, default_
 from tfconv.engines.forking import cached_property
 
 _TOTALS = Y + 1
+_CROWDING_PITCH = 2048  # pixels a multiple of this many bytes apart share two sets of the cache
 
 
 class _Parameters(NamedTuple, Generic[N]):
@@ -73,13 +75,16 @@ class DirectGradient(FilterGradient):
         self.budget = BUDGET if strict else DEFAULT_BUDGET
         self.extents = (*c.positions, c.groups, c.inputs, c.outputs)
         self.granules = (*[1] * self.rank, 1, 16, self.product.width)
+        self.reads_x = is_matrix(c) and c.groups * c.inputs * self.itemsize % _CROWDING_PITCH > 0
         # Every panel reads all of x along its pixels, so with many panels transposing it pays.
-        self.planar = is_planar(c) or (c.outputs >= 8 * self.product.width and c.taps == 1)
+        has_many_panels = c.outputs >= 8 * self.product.width and c.taps == 1
+        self.planar = not self.reads_x and (is_planar(c) or has_many_panels)
 
     def cost(self, box: Sequence[int]) -> Cost:
         c, (*counts, groups, inputs, outputs) = self.correlation, box
         pixels = math.prod(counts)
         gather, x_bytes = self.x_cycles(compact_spreads(c, box), box, inputs, planar=self.planar)
+        gather *= 0.3 if self.reads_x else 1
         gather_dy, dy_bytes = self.y_cycles(box, outputs, planar=False)
         w_bytes = c.taps * inputs * outputs * self.itemsize
         product = self.product.cycles(c.taps * inputs, pixels, outputs, self.block)
@@ -152,7 +157,7 @@ class DirectGradient(FilterGradient):
             [self.parameters, split.table, self.patch.of_x(exact), self.dy.of_y(exact), layout]
         )
         routine = _GradientTask(
-            Transfer.gather(c), product, Copy(totals, c.dtypes.w) if alone else None
+            Transfer.gather(c), self.reads_x, product, Copy(totals, c.dtypes.w) if alone else None
         )
         scratch_bytes = self.scratch.size + round_up(cells * totals.itemsize, CACHE_LINE)
         operands = (x, dy, dw if alone else workspace)
@@ -165,6 +170,7 @@ class DirectGradient(FilterGradient):
 @attrs.frozen(cache_hash=True)
 class _GradientTask(Routine):
     gather: Transfer
+    reads_x: bool  # in place, so that only dy is gathered
     product: Product
     finish: Copy | None
 
@@ -191,8 +197,9 @@ class _GradientTask(Routine):
             totals = share.part_of(result.of(panel.totals))
             totals += first_output // width * t.panel_size + first_input * width
 
+        x_steps = x_layout.array_paces if self.reads_x else x_layout.paces
         with share.boxes(rank) as (box, earlier):
-            list_offsets(k, terms, box.counts, (0, x_layout.paces))
+            list_offsets(k, terms, box.counts, (0, x_steps))
             tight, following = dy_layout.tight(k, box), share.box(rank, earlier + 1)
             streams = prefetch_streams(
                 k,
@@ -200,7 +207,11 @@ class _GradientTask(Routine):
                 dy_layout.region(dy.of(storage), following),
             )
             with k.loop(first_group + groups, start=first_group) as group:
-                self.gather.call(k, x_layout, box, x, patch, group * p.inputs + first_input, inputs)
+                channel = group * p.inputs + first_input
+                if self.reads_x:
+                    patch = x.of(storage) + (dot(box.origins, x_steps) + channel)
+                else:
+                    self.gather.call(k, x_layout, box, x, patch, channel, inputs)
                 self.gather.call(
                     k, tight, box, dy, dy_patch, group * p.outputs + first_output, outputs
                 )

@@ -13,7 +13,14 @@ import numpy as np
 
 from tfconv.engines.correlation import Correlation, dense_steps
 from tfconv.engines.cpu.algorithms import guard
-from tfconv.engines.cpu.algorithms.base import BOXES, OWN_FILTER_BYTES, PARAMETERS, PanelForward, X, Y
+from tfconv.engines.cpu.algorithms.base import (
+    BOXES,
+    OWN_FILTER_BYTES,
+    PARAMETERS,
+    PanelForward,
+    X,
+    Y,
+)
 from tfconv.engines.cpu.algorithms.guard import PixelMagnitudes
 from tfconv.engines.cpu.algorithms.signs import Signs
 from tfconv.engines.cpu.algorithms.sorting import ForwardSorter, Sorted, Tiles, make_room

@@ -134,6 +134,13 @@ class TestStore:
         compiler.load.__wrapped__(SumOfOdd(2), host())
         assert entry.read_bytes() == whole
 
+    def test_code_is_not_shared_once_the_source_has_changed_since_import(self, monkeypatch):
+        version = compiler._generator_version.__wrapped__
+        monkeypatch.setattr(compiler, "IMPORTED_AT", float("inf"))
+        assert version() == version()
+        monkeypatch.setattr(compiler, "IMPORTED_AT", 0)
+        assert version() != version()
+
     def test_an_unusable_folder_is_no_error(self, folder):
         folder.write_text("a file is in the way")
         assert call(SumOfOdd(3), 6) == 9

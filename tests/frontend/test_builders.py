@@ -1,4 +1,5 @@
 import pickle
+from collections import deque
 
 import numpy as np
 import pytest
@@ -7,6 +8,13 @@ import tfconv as tc
 from tests.frontend.doubles import ramp
 
 X, W, DY = ramp(1, 5, 6, 4), ramp(3, 2, 4, 2), ramp(1, 3, 5, 2)
+
+
+class MaskedFile:
+    """As a netCDF variable is."""
+
+    def __array__(self, dtype=None, copy=None):
+        return np.ma.masked_array([1.0, -9999.0], [False, True])
 
 
 @pytest.mark.parametrize(
@@ -92,6 +100,10 @@ def test_bad_options(options, message):
         (lambda: tc.conv2D(np.ma.masked_array(X), W), "masked.*ambiguous"),
         (lambda: tc.conv2D(list(np.ma.masked_array(X)), W), "masked.*ambiguous"),
         (lambda: tc.constant(([[1.0]], [np.ma.masked_array([2.0])])), "masked.*ambiguous"),
+        (lambda: tc.constant(deque([np.ma.masked_array([2.0])])), "masked.*ambiguous"),
+        (lambda: tc.constant([1, np.ma.masked_array(2, True)]), "masked.*ambiguous"),
+        (lambda: tc.constant(MaskedFile()), "masked.*ambiguous"),
+        (lambda: tc.reshape(X, np.ma.masked_array([-1], True)), "masked.*ambiguous"),
         (lambda: tc.conv2D(None, W), "input must be an array of numbers"),
         (lambda: tc.conv2D(X > 0, W > 0), r"bool.*tc\.cast"),
         (lambda: tc.conv2D(tc.constant(X, "float64"), tc.constant(W)), r"float64.*tc\.cast"),

@@ -135,6 +135,7 @@ def with_rows_as_inputs(phase: Phase) -> list[Phase] | None:
     """The same outputs in strips: the middle, where no row of a window is padded, and its edges.
 
     A row of a window is one run in x and in w, so in the middle it can pass for more channels.
+    An input gradient reads its filter backwards, so it has no such runs.
     """
     c, last = phase.correlation, phase.correlation.axes[-1]
     is_one_run = (c.groups, last.dilation, last.x_step) == (1, 1, c.inputs * c.x_channel_step)

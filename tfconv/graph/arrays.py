@@ -8,6 +8,7 @@ from __future__ import annotations
 import numbers
 import operator
 import reprlib
+from collections import deque
 from collections.abc import Collection
 from typing import Any
 
@@ -113,16 +114,7 @@ def as_array(value: Any, what: str) -> np.ndarray:
     """A plain numeric ndarray in any memory layout, without a copy where possible."""
     array: np.ndarray = value
     if type(value) is not np.ndarray:
-        try:
-            array = np.asarray(value)
-        except (TypeError, ValueError) as error:
-            raise ArgumentTypeError(f"{what} is not an array: {error}") from None
-        if _holds_mask(value):
-            raise ArgumentTypeError(
-                f"{what} is or holds a masked array, and it is ambiguous what masked cells should "
-                "count as; pass array.filled(0) to leave them out of sums, or "
-                "array.filled(np.nan) to mark every output that reads one"
-            )
+        array = _unmasked(value, what)
     if array.dtype.kind not in _KIND_RANK and not is_bfloat16(array.dtype):
         if type(value) is int:
             raise RangeError(f"{what} is a whole number of more than 64 bits; write it as a float")
@@ -131,11 +123,34 @@ def as_array(value: Any, what: str) -> np.ndarray:
     return array
 
 
+def _unmasked(value: Any, what: str) -> np.ndarray:
+    try:
+        # A Dask array tells the kind of its chunks before they are computed.
+        if not _is_masked(getattr(value, "_meta", None)):
+            array = np.asanyarray(value)
+            if not _is_masked(array) and not _holds_mask(value):
+                return np.asarray(array)
+    except (TypeError, ValueError) as error:
+        raise ArgumentTypeError(f"{what} is not an array: {error}") from None
+    except np.ma.MaskError:
+        pass
+    raise ArgumentTypeError(
+        f"{what} is or holds a masked array, and it is ambiguous what masked cells should "
+        "count as; pass array.filled(0) to leave them out of sums, or "
+        "array.filled(np.nan) to mark every output that reads one"
+    )
+
+
+def _is_masked(value: object) -> bool:
+    """Only a subclass can be, which spares others the import of `numpy.ma`."""
+    is_subclass = isinstance(value, np.ndarray) and type(value) is not np.ndarray
+    return is_subclass and isinstance(value, np.ma.MaskedArray)
+
+
 def _holds_mask(value: object) -> bool:
-    """`np.asarray` drops the masks of a list's items and of a Dask array's chunks too."""
-    if not isinstance(value, list | tuple):
-        chunk = getattr(value, "_meta", value)
-        return isinstance(chunk, np.ndarray) and isinstance(chunk, np.ma.MaskedArray)
+    """NumPy drops the masks of a list's items."""
+    if not isinstance(value, list | tuple | deque):
+        return _is_masked(getattr(value, "_meta", value))
     is_flat = all(issubclass(kind, numbers.Number) for kind in set(map(type, value)))
     return not is_flat and any(map(_holds_mask, value))
 

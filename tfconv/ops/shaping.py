@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from tfconv.graph.arrays import as_axes, as_axis, as_integer, is_sequence
+from tfconv.graph.arrays import as_array, as_axes, as_axis, as_integer, is_sequence
 from tfconv.graph.errors import ArgumentError, ArgumentTypeError, ShapeError
 from tfconv.graph.op import Op
 from tfconv.graph.spec import Spec, is_known
@@ -185,8 +185,10 @@ def as_sizes(value: Any, what: str) -> Tensor:
     """An integer vector from a tensor, or from a sequence of ints and 0-d integer tensors."""
     if isinstance(value, Tensor):
         return value
-    if hasattr(value, "as_list") or hasattr(value, "__array__"):  # another library's shape or array
-        value = np.asarray(value)
+    if hasattr(value, "as_list"):  # TensorFlow's shape
+        value = value.as_list()
+    elif hasattr(value, "__array__") and type(value) is not np.ndarray:
+        value = as_array(value, what)
     if not is_sequence(value) or any(entry is None for entry in value):
         raise ArgumentTypeError(
             f"{what} must be a sequence of ints or an integer tensor, not {value!r}; "

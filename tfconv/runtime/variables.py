@@ -117,14 +117,14 @@ class State:
     def transact(self, run: Callable[[int], T], *, is_random: bool) -> T:
         """Calls `run` with its step. If it commits nothing, the next run gets the same step."""
         with self.update_lock:
-            before, self._has_committed = self.step, False
+            drawn, self._has_committed = None, False
             try:
-                return run(self.next_step() if is_random else 0)
+                return run((drawn := self.next_step()) if is_random else 0)
             except BaseException:
                 with self._lock:
                     # Unless another thread has drawn since.
-                    if is_random and not self._has_committed and self.step == before + 1:
-                        self.step = before
+                    if drawn == self.step - 1 and not self._has_committed:
+                        self.step -= 1
                 raise
 
 

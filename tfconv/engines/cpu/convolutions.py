@@ -47,7 +47,7 @@ def correlate(
 
     name = ", ".join(dict.fromkeys(plan.name for _, plan in plans)) or "zeros"
     if len(plans) > 1:
-        name += f" in {len(plans)} phases"
+        name += f" in {len(plans)} parts"
     if constant_filter and plans:
         prepare = _packer(tuple(placements), arena.size, team)
         return Work(name, [*setup, *main, *last], operands, 0, {1: prepare})

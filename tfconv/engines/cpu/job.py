@@ -197,6 +197,7 @@ class Team(NamedTuple):
     def _step(self, stage: Stage, *, checks_signals: bool = False) -> Step[int]:
         team = max(min(self.threads, stage.tasks, int(2 * stage.cycles / PARALLEL_CYCLES)), 1)
         between_checks = team * math.ceil(stage.tasks * _SLICE_CYCLES / max(stage.cycles, 1))
+        assert not stage.prologues or stage.tasks % len(stage.prologues) == 0
         prologues = [pool.Prologue(self.steps(each), len(each)) for each in stage.prologues]
         return Step(
             task=Address.of_code(compiler.load(stage.routine, self.machine)),

@@ -107,7 +107,7 @@ class Planner:
             options = {"constant_filter": constant_filter, "cold_filter": self.cold_filter}
             for tiles in tiling.promising(c, cold_filter=self.cold_filter):
                 yield Winograd(c, machine, tiles, **options)
-                if not constant_filter:
+                if not constant_filter and c.groups == 1:
                     yield Winograd(c, machine, tiles, **options, in_sections=True)
 
     def gradient_candidates(self, c: Correlation) -> Iterator[FilterGradient]:

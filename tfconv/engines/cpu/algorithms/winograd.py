@@ -73,11 +73,12 @@ class Winograd(Tiled, PanelForward):
     ) -> None:  # fmt: skip
         super().__init__(correlation, machine, tiling)
         c, width = correlation, self.product.width
+        assert not in_sections or (c.groups == 1 and not constant_filter)
         self._constant_filter = constant_filter
         output_bytes = tiling.points * c.groups * c.inputs * self.itemsize
         self._filter_bytes = output_bytes * c.outputs
         self.section = c.outputs
-        if in_sections and c.groups == 1:
+        if in_sections:
             fitting = max(int(_SECTION_SHARE * machine.l3_share_bytes) // output_bytes // width, 1)
             count = round_up(-(-c.outputs // (fitting * width)), machine.nominal_threads)
             self.section = min(round_up(-(-c.outputs // count), width), c.outputs)
@@ -133,6 +134,8 @@ class Winograd(Tiled, PanelForward):
     def lay_out(self) -> None:
         c, (*counts, _, outputs), tiling = self.correlation, self.box, self.tiling
         itemsize, tiles = self.itemsize, self.count_tiles(counts)
+        # A box has a whole section, and the slowest axis of the grid runs through the sections.
+        assert self.section_count == 1 or outputs == self.section
         self.packing = packing = self.sections[0][1]
         self.patch, self.results = patch, results = self.patches(counts, c.inputs, outputs)
         tile_pitch = max(patch.pixel_pitch, results.pixel_pitch)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import ctypes
 import functools
 import hashlib
 import itertools
+import uuid
 import weakref
 from pathlib import Path
 
@@ -14,6 +16,7 @@ import attrs
 import llvmlite
 import llvmlite.binding as llvm
 
+from tfconv.engines import IMPORTED_AT
 from tfconv.engines.cpu.codegen import store
 from tfconv.engines.cpu.codegen.function import Function, Routine, callee_symbol
 from tfconv.engines.cpu.machine import Machine
@@ -105,9 +108,15 @@ def _python_api() -> dict[str, int | None]:
 
 @functools.cache
 def _generator_version() -> str:
-    """Changes with LLVM and with any edit to the generators, so stored code is never stale."""
+    """Changes with LLVM and with any edit to the package, so stored code is never stale.
+
+    Where the files are not what was imported, as in a zip or after an upgrade, it matches no other.
+    """
     digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.llvm_version_info}".encode())
-    # The whole package, as kernels also read records that are defined outside this engine.
-    for source in sorted(Path(__file__).parents[3].rglob("*.py")):
-        digest.update(source.read_bytes())
-    return digest.hexdigest()
+    sources = sorted(Path(__file__).parents[3].rglob("[!.]*.py"))
+    with contextlib.suppress(OSError):
+        for source in sources:
+            digest.update(source.read_bytes())
+        if sources and all(source.stat().st_ctime < IMPORTED_AT for source in sources):
+            return digest.hexdigest()
+    return uuid.uuid4().hex

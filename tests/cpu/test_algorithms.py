@@ -302,3 +302,28 @@ def test_a_long_filter_gradient_goes_by_boxes_of_taps(algorithm, monkeypatch):
     monkeypatch.setattr(convolutions, "_MOST_TASK_CYCLES", 0)
     layer = suitable(algorithm, taps=(2, 3), strides=(2, 1), dilations=(1, 9), padding="FULL")
     Checker(forced_session(algorithm), "direct").check(layer, primitives=["filter_gradient"])
+
+
+@pytest.mark.parametrize("width", [48, 56, 61])
+@pytest.mark.parametrize("steps", [{}, {"strides": (1, 2)}, {"dilations": (1, 2)}])
+def test_tall_depthwise_tiles_share_a_list(width, steps):
+    extent = width * steps.get("strides", (1, 1))[1]
+    layer = Layer((3, extent), (2, 9), groups=19, **steps)
+    Checker(forced_session("depthwise", "avx512-shaped"), "direct").check(layer)
+
+
+@pytest.mark.parametrize(("inputs", "groups"), [(301, 1), (301, 2), (512, 1)])
+@pytest.mark.parametrize("padding", ["VALID", ((0, 0), (0, 2))])
+def test_a_pointwise_filter_gradient_reads_x_in_place(inputs, groups, padding):
+    layer = Layer((9, 67), (1, 1), inputs, 21, groups, 2, strides=(2, 3), padding=padding)
+    checker = Checker(forced_session("direct", "cramped"), "direct")
+    checker.check(layer, primitives=["filter_gradient"])
+
+
+@pytest.mark.parametrize("negative", [5, 21, 40])
+def test_each_register_of_a_winograd_panel_has_its_own_floor(negative):
+    layer = Layer((13, 18), (3, 3), 40, 48)
+    x, w, _ = arrays = layer.normal_operands()
+    np.abs(x, out=x), np.abs(w, out=w)
+    w[..., negative] *= -1
+    Checker(forced_session("Winograd", "avx512-shaped")).check(layer, arrays, ["forward"])

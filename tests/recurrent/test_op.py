@@ -206,3 +206,14 @@ def test_a_second_gradient_is_refused():
     first = tc.gradients(build(x, *others).output, others[1])
     with pytest.raises(tc.ArgumentError, match="no gradient"):
         tc.gradients(first, x)
+
+
+@pytest.mark.parametrize("hidden", [300, 417, 650])
+def test_the_planned_lstm_split_keeps_the_bits(hidden):
+    arrays = operands(3, 1, hidden, directions=1, dtype="float32")
+    alone, shared = (
+        with_gradients(forced_session("direct", "avx512-shaped", n), arrays, direction="forward")
+        for n in (1, 5)
+    )
+    for first, second in zip(alone, shared, strict=True):
+        np.testing.assert_array_equal(first, second)

@@ -312,6 +312,13 @@ def test_tall_depthwise_tiles_share_a_list(width, steps):
     Checker(forced_session("depthwise", "avx512-shaped"), "direct").check(layer)
 
 
+@pytest.mark.parametrize("extents", [(1,), (1, 9), (7, 30), (4, 5, 18), (9, 8, 9)])
+@pytest.mark.parametrize("taps", [2, 7])
+def test_depthwise_tiles_of_two_rows(extents, taps):
+    layer = Layer(extents, (taps,) * len(extents), 2, 2, groups=9, padding="SAME")
+    Checker(forced_session("depthwise", "avx512-shaped", 3), "direct").check(layer)
+
+
 @pytest.mark.parametrize(("inputs", "groups"), [(301, 1), (301, 2), (512, 1)])
 @pytest.mark.parametrize("padding", ["VALID", ((0, 0), (0, 2))])
 def test_a_pointwise_filter_gradient_reads_x_in_place(inputs, groups, padding):

@@ -11,7 +11,7 @@ after as many passes as a group has channels, every pair has met and each output
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 import numpy as np
@@ -93,9 +93,10 @@ class _Depthwise(Algorithm):
         self.channels = c.groups * c.inputs
         self.pieces = Pieces.along(c.axes, self.rank - 1, 1, machine.registers // 2 - 1)
         longest, most_lanes = max(self.pieces.counts), machine.lanes(c.compute)
+        self.rows = self._count_rows()
         # A taller tile reloads fewer cells, which matters for long pieces.
-        is_roomy = longest > 3 and sliding.tallest(machine.registers, longest, 1) >= 14
-        height = min((8, 7, 12, 14) if is_roomy else (8, 7), key=self._loads_in_row)
+        is_roomy = self.rows == 1 and sliding.tallest(machine.registers, longest, 1) >= 14
+        height = min((8, 7, 12, 14) if is_roomy and longest > 3 else (8, 7), key=self._loads_in_row)
         if longest <= 3 and machine.vector_bytes < CACHE_LINE and self.channels >= 4 * most_lanes:
             most_lanes, height = 2 * most_lanes, 4  # short pieces leave registers for whole lines
         elif longest == 1:
@@ -106,7 +107,12 @@ class _Depthwise(Algorithm):
         tile = Tile(c.compute, lanes, height, 1, tuple(self.pieces.counts), totals)
         self.tiles = [tile._replace(height=h) for h in sliding.heights(height)]
         self.extents = (*c.positions, -(-self.channels // lanes))
-        self.granules = (*[1] * (self.rank - 1), height, max(64 // lanes, 1))
+        outer = [self.rows if axis == self.rank - 2 else 1 for axis in range(self.rank - 1)]
+        self.granules = (*outer, height, max(64 // lanes, 1))
+
+    def _count_rows(self) -> int:
+        """Of the outputs in a tile."""
+        return 1
 
     def _loads_in_row(self, height: int) -> int:
         heights, longest = sliding.heights(height), max(self.pieces.counts)
@@ -140,17 +146,21 @@ class _Depthwise(Algorithm):
             self.machine, math.prod(counts) * row + fetch, window + c.terms * pixel_bytes
         )
 
+    def _pieces(self) -> Iterator[tuple[int, ...]]:
+        """Each Piece, followed by its first tap's displacement along each axis."""
+        dilations = [axis.dilation for axis in self.correlation.axes]
+        displacements, weights_at = np.argwhere(np.ones(self.pieces.taps)) * dilations, 0
+        for kind, members in enumerate(self.pieces.members()):
+            for taps in members:
+                yield *Piece(kind, len(taps), weights_at), *displacements[taps[0]]
+                weights_at += len(taps) * self.tiles[0].lanes
+
     def lay_out(self) -> None:
         c, tile = self.correlation, self.tiles[0]
         packing = _Vectors(Filter.of(c), self.pieces, tile.lanes)
         self.packing: Packing = packing
         self.vector_size = packing.vector_size
-        displacements = np.argwhere(np.ones(self.pieces.taps)) * [axis.dilation for axis in c.axes]
-        pieces, weights_at = [], 0
-        for kind, members in enumerate(self.pieces.members()):
-            for taps in members:
-                pieces.append([*Piece(kind, len(taps), weights_at), *displacements[taps[0]]])
-                weights_at += len(taps) * tile.lanes
+        pieces = list(self._pieces())
         self.scratch = scratch = Arena()
         self.parameters = Table.of(
             Parameters(
@@ -158,21 +168,45 @@ class _Depthwise(Algorithm):
                 vector_size=packing.vector_size,
                 pass_size=c.taps * tile.lanes,
                 pieces=Table.of(*pieces),
-                piece_count=sum(self.pieces.counts.values()),
+                piece_count=len(pieces),
                 zeros_at=scratch.take(self.channels, c.compute.itemsize),
-                pointers_at=scratch.take(LIST_HEAD + self._pointers(tile.height) + 4),
+                pointers_at=scratch.take(LIST_HEAD + self.rows * self._pointers(tile.height) + 4),
                 totals_at=scratch.size,
             )
         )
 
 
 class Depthwise(_Depthwise, Forward):
+    def _count_rows(self) -> int:
+        """Two rows read nearly the same rows of x, so they share a tile if the registers allow."""
+        axes = self.correlation.axes
+        is_dense = all(a.taps > 1 and a.stride == a.dilation == 1 for a in axes[-2:])
+        fits = sliding.tallest(self.machine.registers, axes[-1].taps, 2) >= 8
+        return 2 if self.rank > 1 and is_dense and fits else 1
+
+    def _pieces(self) -> Iterator[tuple[int, ...]]:
+        if self.rows == 1:
+            yield from super()._pieces()
+            return
+        # A row of x serves the upper row of a pair, both, or the lower. Those are the kinds.
+        *outer, down, across = self.correlation.axes
+        for kind, rows in enumerate(([0], range(1, down.taps), [down.taps])):
+            for plane, taps in enumerate(np.ndindex(*(axis.taps for axis in outer))):
+                corner = [tap * axis.dilation for tap, axis in zip(taps, outer, strict=True)]
+                for row in rows:
+                    weights_at = (plane * down.taps + row) * across.taps * self.tiles[0].lanes
+                    yield *Piece(kind, across.taps, weights_at), *corner, row, 0
+
     def absorb(self, stage: Stage, afterwards: Afterwards) -> Stage:
         return stage._replace(routine=self._routine(afterwards))
 
     def _routine(self, afterwards: Afterwards | None) -> DepthwiseTask:
         c = self.correlation
-        tiles = tuple(Tiles(tile, c.dtypes, c.inputs, afterwards) for tile in self.tiles)
+        shapes = self.tiles
+        if self.rows == 2:
+            served = range(1), range(2), range(1, 2)
+            shapes = [t._replace(outputs=2, lengths=t.lengths * 3, served=served) for t in shapes]
+        tiles = tuple(Tiles(tile, c.dtypes, c.inputs, afterwards) for tile in shapes)
         return DepthwiseTask(Locate(self.rank, c.dtypes.x), tiles, Clear(c.compute))
 
     def boxes_of_y(self, exact: Correlation) -> Boxes | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import ClassVar, Generic, NamedTuple
 
@@ -101,7 +102,7 @@ class Locate(Routine):
 class _AcrossChannels(Routine, abc.ABC):
     """One tile of pixels, for a range of the vectors of channels.
 
-    It reads x at `shift` cells past the listed pointers.
+    It reads x at `shift` cells past the listed pointers. The tile's outputs are rows.
     """
 
     tile: Tile
@@ -110,19 +111,24 @@ class _AcrossChannels(Routine, abc.ABC):
 
     def emit(
         self, k: Function, parameters: Pointer, pieces: Pointer, shift: Int, first: Int, count: Int,
-        weights: Pointer, y: Pointer, x_step: Int, y_step: Int, arrays: Pointer,
+        weights: Pointer, y: Pointer, x_step: Int, y_step: Int, x_row_step: Int, y_row_step: Int,
+        arrays: Pointer,
     ) -> None:  # fmt: skip
         p, height, lanes = k.read(Parameters, parameters), self.tile.height, self.tile.lanes
         newest, ahead = pieces + pieces[_LAST_PIECE], max(height, PREFETCH_PIXELS)
+        rows = range(self.tile.outputs)
         with k.loop(count) as vector:
             channel = ((first + vector) * lanes).min(p.channels - lanes)
-            in_x, slots = channel + shift, [y.of(self.dtypes.y) + channel]
+            in_x, top = channel + shift, [y.of(self.dtypes.y) + channel]
             for _ in range(height - 1):
-                slots.append(slots[-1] + y_step)
+                top.append(top[-1] + y_step)
+            slots = [slot + y_row_step * row for slot in top for row in rows]
             # Memory is the limit, so fetch what later tiles touch first while this one computes.
-            for cell, slot in enumerate(slots):
+            for cell, row in itertools.product(range(height), rows):
+                later = in_x + (x_step * ahead - x_row_step * row)
+                self._cell(newest, cell, later).prefetch(level=1)
+            for slot in slots if len(rows) == 1 else ():  # two rows leave no room for so many
                 (slot + y_step * ahead).prefetch(level=1)
-                self._cell(newest, cell, in_x + x_step * ahead).prefetch(level=1)
             passes = weights.of(self.tile.dtype) + vector * p.vector_size
             self._vector(k, pieces, in_x, passes, p.pass_size, slots, arrays, channel)
 
@@ -166,7 +172,13 @@ class Tiles(_AcrossChannels):
                 length: int, cursor: Carry
             ) -> tuple[Callable[[int], Vec], Callable[[int], Vec]]:
                 cells, taps = self._read_piece(in_x, weights + turn * pass_size, length, cursor)
-                return cells, lambda tap: (taps + tap * tile.lanes).load(tile.lanes)
+
+                def weight(slot: int) -> Vec:
+                    # A lower row meets these cells with the filter's row before.
+                    tap, row = divmod(slot, tile.outputs)
+                    return (taps + (tap - row * length) * tile.lanes).load(tile.lanes)
+
+                return cells, weight
 
             tile.accumulate(k, sums, pieces, [pieces + LIST_HEAD], read_piece)
             sums[:] = self._rotated(sums)
@@ -175,7 +187,8 @@ class Tiles(_AcrossChannels):
                 self.afterwards.apply(arrays, *pair, channel)
                 for pair in zip(sums, slots, strict=True)
             ]
-        for slot, total in zip(slots, sums, strict=True):
+        # Upper rows go last, as a lower row that does not exist is aimed at theirs.
+        for slot, total in zip(slots[::-1], sums[::-1], strict=True):
             slot.store(total.canonical())
 
 
@@ -228,7 +241,14 @@ class _Task(Routine):
         x_step = k.int(last.x_step * last.stride)
         pointers = scratch.at_byte(p.pointers_at)
         (first,), (count,) = vectors
-        with k.loops(box.counts[:-1]) as index:
+        is_paired, counts = self.tiles[0].tile.outputs == 2, list(box.counts[:-1])
+        if is_paired:
+            counts[-1] = counts[-1].ceil_div(2)
+        with k.loops(counts) as index:
+            row_steps: tuple[Index, Index] = 0, 0
+            if is_paired:
+                index[-1] *= 2
+                row_steps = axes[-2].x_step, (index[-1] + 1 < box.counts[-2]).to_int() * steps[-2]
             row = [origin + i for origin, i in zip(box.origins, index, strict=False)]
             start, stop = box.origins[-1], box.origins[-1] + box.counts[-1]
             for routine in self.tiles:
@@ -248,7 +268,7 @@ class _Task(Routine):
                     pixel = y.of(routine.dtypes.y) + dot([*row, column], steps)
                     shift = (column - listed[0]) * x_step
                     across = tables[PARAMETERS], pointers, shift, first, count, weights
-                    k.call(routine, *across, pixel, x_step, steps[-1], arrays)
+                    k.call(routine, *across, pixel, x_step, steps[-1], *row_steps, arrays)
                     after_tile()
                 start = end
 

@@ -76,6 +76,7 @@ class Tile(NamedTuple):
     lengths: tuple[int, ...]
     # The dtype that blocks of terms are added up in, or None if the sum is a single block.
     totals: np.dtype | None
+    served: tuple[range, ...] = ()  # the outputs that each kind of piece adds to, if not all
 
     def cycles(self, pieces: Pieces, load_cycles: float, registers: int = 1) -> float:
         """For one pass over the pieces. An FMA takes half a cycle, with a latency of four."""
@@ -88,11 +89,11 @@ class Tile(NamedTuple):
             )
         return total
 
-    def _products(self, length: int) -> Iterator[tuple[int, int, int]]:
+    def _products(self, length: int, outputs: range) -> Iterator[tuple[int, int, int]]:
         """(cell, slot in the tile, slot in the piece), in the order that loads each cell once."""
         for cell in range(self.height + length - 1):
             for tap in range(max(cell - self.height + 1, 0), min(cell + 1, length)):
-                for output in range(self.outputs):
+                for output in outputs:
                     yield cell, (cell - tap) * self.outputs + output, tap * self.outputs + output
 
     def zeros(self, k: Function, dtype: np.dtype | None = None) -> list[Vec]:
@@ -108,24 +109,25 @@ class Tile(NamedTuple):
         moves the cursors on.
         """
 
-        def add_pieces(length: int, count: Int, tile: list[Vec]) -> None:
-            state = [*tile, *cursors]
+        def add_pieces(kind: int, count: Int, tile: list[Vec]) -> None:
+            state, length = [*tile, *cursors], self.lengths[kind]
+            outputs = self.served[kind] if self.served else range(self.outputs)
             with k.loop(count, carry=state):
                 moved = state[len(tile) :]
                 cell, weight = map(functools.cache, read_piece(length, moved))
-                for position, slot, tap in self._products(length):
+                for position, slot, tap in self._products(length, outputs):
                     state[slot] = cell(position).fma(weight(tap), state[slot]).pinned()
                 state[len(tile) :] = moved
             tile[:], cursors[:] = state[: len(tile)], state[len(tile) :]
 
         for kind, length in enumerate(self.lengths):
             if self.totals is None:
-                add_pieces(length, counts[kind], sums)
+                add_pieces(kind, counts[kind], sums)
                 continue
             state, step = [*sums, *cursors], _SLIDING_BLOCK // length
             with k.loop(counts[kind], step=step, carry=state) as first:
                 cursors[:], block = state[len(sums) :], self.zeros(k)
-                add_pieces(length, (counts[kind] - first).min(step), block)
+                add_pieces(kind, (counts[kind] - first).min(step), block)
                 totals = (t + b.astype(self.totals) for t, b in zip(state, block, strict=False))
                 state[:] = *totals, *cursors
             sums[:], cursors[:] = state[: len(sums)], state[len(sums) :]
@@ -134,7 +136,7 @@ class Tile(NamedTuple):
         """The same products summed the other way: a piece's share of the filter gradient."""
         cell = functools.cache(cell)
         sums: dict[int, Vec] = {}
-        for position, slot, tap in self._products(length):
+        for position, slot, tap in self._products(length, range(self.outputs)):
             x = cell(position)
             sums[tap] = (x.fma(dy[slot], sums[tap]) if tap in sums else x * dy[slot]).pinned()
         return [sums[tap] for tap in range(length * self.outputs)]

@@ -133,7 +133,6 @@ class _Depthwise(Algorithm):
             one_pass = tile.cycles(self.pieces, load, self.registers) + 4
             locating = 60 + 0.8 * self._pointers(tile.height)
             row += count * (vectors * (c.inputs * one_pass + 2 * tile.height) + locating)
-        # What the rows of a window cover should stay in cache until the next row needs it.
         cells = [
             n * a.stride + (a.taps - 1) * a.dilation for n, a in zip(box, c.axes, strict=False)
         ]
@@ -141,7 +140,9 @@ class _Depthwise(Algorithm):
         fetch = math.prod(cells) * (pixel_bytes + 64 * (vectors < self.extents[-1])) / 40
         if width < c.positions[-1]:  # the first tiles of a row were not prefetched
             fetch += math.prod(counts) * PREFETCH_PIXELS * pixel_bytes / 8
-        window = c.taps // c.axes[-1].taps * cells[-1] * pixel_bytes
+        # What a window's rows, or its planes, cover should stay in cache until the next needs it.
+        spans = (a.taps * math.prod(cells[n:]) for n, a in enumerate(c.axes[:-1], 1) if a.taps > 1)
+        window = next(spans, cells[-1]) * pixel_bytes
         return Cost.of(
             self.machine, math.prod(counts) * row + fetch, window + c.terms * pixel_bytes
         )

@@ -46,7 +46,7 @@ class RandomLayer:
         rank = pick(1, 1, 2, 2, 2, 2, 3, 4)
         groups, inputs, outputs = pick(
             (1, 1, 1), (1, pick(1, 2, 3), pick(1, 5, 16)), (pick(3, 8, 21), 1, pick(1, 1, 2)),
-            (pick(1, 1, 2), pick(4, 7, 18, 33), pick(2, 8, 19, 32)),
+            (pick(1, 1, 2), pick(4, 7, 18, 33), pick(2, 8, 19, 32, 45)),
         )  # fmt: skip
         longest = {1: 40, 2: 9, 3: 4, 4: 3}[rank] if inputs * outputs < 20 else 4 - (rank > 2)
         taps = random.integers(1, longest + 1, rank)

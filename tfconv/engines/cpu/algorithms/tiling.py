@@ -145,8 +145,8 @@ class Tiled(Algorithm):
     def cycles(self) -> float:
         # Its many streams suffer more from a busy cache, and it takes longer to compile.
         # Strides multiply the points, and so the streams.
-        is_strided = any(axis.stride > 1 for axis in self.correlation.axes)
-        return (1.1 if is_strided else 1.05) * super().cycles
+        strided_axes = sum(axis.stride > 1 for axis in self.correlation.axes)
+        return 1.05 * 1.06**strided_axes * super().cycles
 
     @property
     def signs(self) -> tuple[Signs, Signs]:

@@ -145,7 +145,7 @@ class Tiled(Algorithm):
     def cycles(self) -> float:
         # Its many streams suffer more from a busy cache, and it takes longer to compile.
         # Strides multiply the points, and so the streams.
-        strided_axes = sum(axis.stride > 1 for axis in self.correlation.axes)
+        strided_axes = sum(axis.stride > 1 and axis.taps > 1 for axis in self.correlation.axes)
         return 1.05 * 1.06**strided_axes * super().cycles
 
     @property

@@ -185,12 +185,24 @@ class FilterGradient(Algorithm):
         c = self.correlation
         return c.groups * c.terms * c.outputs * self.itemsize
 
+    @property
+    def cycles(self) -> float:
+        """With the cheaper way to share the work: by parts, or by channels, however unevenly."""
+        alone, threads = super().cycles, self.machine.nominal_threads
+        idling = alone * (threads * self._share(threads) / self.extents[-1] - 1)
+        return alone + min(idling, self._adding_cycles(threads))
+
+    def _share(self, threads: int) -> int:
+        return round_up(-(-self.extents[-1] // threads), self.granules[-1])
+
+    def _adding_cycles(self, threads: int) -> float:
+        return threads * self.part_bytes / 4 if threads > 1 else 0
+
     def _choose_box(self, threads: int) -> tuple[tuple[int, ...], float]:
         """Threads that share the boxes need a part each, so a large filter is shared instead."""
         box, work = super()._choose_box(threads)
-        adding = threads * self.part_bytes / 4
         *others, channels = self.extents
-        share = round_up(-(-channels // threads), self.granules[-1])
+        share, adding = self._share(threads), self._adding_cycles(threads)
         if adding < 0.03 * work or share >= channels:
             return box, work
         narrow, each = self._search((*others, share), 1)

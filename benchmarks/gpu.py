@@ -1,12 +1,13 @@
 """Times the GPU engine beside PyTorch with cuDNN: layers, ResNet-50 and an LSTM.
 
-Both sides take arrays that are on the GPU, and each call is timed until its result is ready. cuDNN
-is autotuned, in its best layout and with TF32 off; its time with TF32 stands beside that. With
-`--engine cpu`, a rehearsal at batch 1 runs on the processor.
+Each side takes its own kind of array on the GPU, and a call is timed until its result is ready.
+cuDNN is autotuned, in its best layout and with TF32 off; its time with TF32 stands beside that.
+With `--engine cpu`, a rehearsal at batch 1 runs on the processor.
 """
 
 import argparse
 import functools
+import importlib
 import statistics
 import tempfile
 import time
@@ -61,12 +62,21 @@ class Bench:
     def random(self, *shape: int, dtype: str = "float32") -> torch.Tensor:
         return torch.randn(shape, dtype=getattr(torch, dtype), device=self.device)
 
-    def seconds(self, call: Call) -> float:
+    def ours(self, fetches: Any, feeds: dict[tc.Tensor, torch.Tensor]) -> Call:
+        library = importlib.import_module("cupy" if self.device == "cuda" else "numpy")
+        arrays = map(library.from_dlpack, feeds.values())
+        return functools.partial(self.session.compile(fetches, list(feeds)), *arrays)
+
+    def their_seconds(self, race: Race) -> float:
+        wait = torch.cuda.current_stream().synchronize if self.device == "cuda" else lambda: None
+        return min(self.seconds(call, wait) for call in race.theirs)
+
+    def seconds(self, call: Call, wait: Call = lambda: None) -> float:
         samples: list[float] = []
         while len(samples) < 5 or (sum(samples[2:]) < 0.1 and len(samples) < 200):
             start = time.perf_counter()
             call()
-            getattr(torch, self.device).synchronize()
+            wait()
             samples.append(time.perf_counter() - start)
         return statistics.median(samples[2:])  # the first ones compile and tune
 
@@ -76,9 +86,9 @@ class Bench:
         expected = race.theirs[0]().double()
         if not (error := float((found - expected).norm() / expected.norm())) <= tolerance:
             raise AssertionError(f"{labels}: the results differ by {error:.1e}")
-        ours, theirs = self.seconds(race.ours), min(map(self.seconds, race.theirs))
+        ours, theirs = self.seconds(race.ours), self.their_seconds(race)
         torch.backends.cudnn.allow_tf32 = True
-        times = ours, theirs, min(map(self.seconds, race.theirs))
+        times = ours, theirs, self.their_seconds(race)
         table.row(*labels, *(number(each * 1e6) for each in times), number(theirs / ours, "x"))
         return theirs / ours
 
@@ -105,10 +115,8 @@ class Bench:
             [each.contiguous(memory_format=layout) for each in turned]
             for layout in (CHANNELS_LAST[rank], torch.contiguous_format)
         ]
-        for pass_, fetch in zip(Pass, (y, dx, dw), strict=True):
-            ours = functools.partial(
-                self.session.compile(fetch, [source, weights, slope]), x, w, dy
-            )
+        feeds = {source: x, weights: w}, {slope: dy, weights: w}, {source: x, slope: dy}
+        for pass_, ours in zip(Pass, map(self.ours, (y, dx, dw), feeds), strict=True):
             yield (
                 pass_.value,
                 Race(ours, [functools.partial(theirs, pass_, *each) for each in layouts]),
@@ -139,12 +147,10 @@ class Bench:
     ) -> Iterator[tuple[str, Race]]:
         """Inference, and then a step of SGD with momentum on the result's mean square."""
         inference = [torch.no_grad()(forward.__call__) for forward, _ in variants]
-        yield "inference", Race(functools.partial(self.session.compile(y, [source]), x), inference)
+        yield "inference", Race(self.ours(y, {source: x}), inference)
         loss = tc.reduce_mean(y * y)
-        step = self.session.compile(
-            [loss, train.SGD(LEARNING_RATE, MOMENTUM).minimize(loss)], [source]
-        )
-        yield "training", Race(lambda: step(x)[0], [_stepper(*each) for each in variants])
+        step = self.ours([loss, train.SGD(LEARNING_RATE, MOMENTUM).minimize(loss)], {source: x})
+        yield "training", Race(lambda: step()[0], [_stepper(*each) for each in variants])
 
 
 def _stepper(forward: Call, parameters: Sequence[torch.Tensor]) -> Call:

@@ -20,6 +20,7 @@ LAYERS = (
     *(Layer((14, 14), (3, 3), 256, 256, batch=64, dtype=each) for each in ("float32", "float16")),
     Layer((28, 28), (1, 1), 4096, 64, batch=8, dtype="float64"),
     Layer((2**20,), (3,), 3, 64, batch=64),  # with 64-bit offsets
+    Layer((28, 28), (3, 3), 4, 4, groups=32, batch=64),
     Layer((56, 56), (7, 7), groups=96, batch=64, depthwise=True),
 )
 # The least that a GPU of each capability lets one program have.
@@ -76,7 +77,16 @@ def test_every_family_compiles(monkeypatch, tmp_path, capability):
     codes = planned_codes(monkeypatch)
     assert {code.name for code in codes} >= {
         *("implicit_product", "sliding_windows", "product", "sum", "max", "elementwise", "random"),
-        *("copy", "transpose", "clear", "gather", "scatter_add", "max_pool", "max_pool_gradient"),
+        *(
+            "copy",
+            "transpose",
+            "clear",
+            "pack",
+            "gather",
+            "scatter_add",
+            "max_pool",
+            "max_pool_gradient",
+        ),
         *("lstm_step", "lstm_step_back"),
     }
     environment = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}

@@ -15,8 +15,9 @@ from tests.strategies import layers
 from tests.test_accuracy import HAZARDS, with_hazards
 from tests.training.support import Classifier, assert_same, batch, normal
 from tfconv import train
-from tfconv.engines.cuda import gpu, source
+from tfconv.engines.cuda import gpu, playback, source
 from tfconv.lowering import rewrites
+from tfconv.runtime import replay
 
 pytestmark = pytest.mark.cuda
 
@@ -25,6 +26,8 @@ FAMILIES = {
     "dense": Layer((9, 8), (3, 3), 32, 24, batch=2),
     "stem": Layer((12, 11), (5, 5), 3, 17, strides=(2, 2)),
     "depthwise": Layer((9, 11), (3, 3), groups=5, depthwise=True),
+    "phases": Layer((9, 12), (3, 5), 3, 16, strides=(2, 2)),
+    "grouped": Layer((7, 6), (3, 3), 4, 3, groups=8),
     "signal": Layer((101,), (34,), channels_first=True),
 }
 
@@ -37,6 +40,16 @@ def session():
 @pytest.fixture
 def device():
     return gpu.current()
+
+
+@pytest.fixture
+def recordings(monkeypatch):
+    return calls_of(monkeypatch, replay, "playback")
+
+
+@pytest.fixture(params=["launches", "graph"])
+def either_playback(request, monkeypatch):
+    monkeypatch.setattr(playback, "FEW_LAUNCHES", 10 if request.param == "launches" else 0)
 
 
 @pytest.fixture
@@ -103,15 +116,15 @@ def test_integers_wrap_as_in_numpy(session):
     )
 
 
-def test_weights_that_keep_changing_are_not_recorded_again(monkeypatch, session, device):
+@pytest.mark.usefixtures("either_playback")
+def test_weights_that_keep_changing_are_not_recorded_again(session, recordings):
     x, scale = tc.placeholder("float32", [2]), tc.variable(np.float32(1))
     compiled = session.compile([(x * (scale + 1))[::-1], scale], [x])
-    captures = calls_of(monkeypatch, device, "capture")
     for value in range(5):
         session.write({scale: value})
         product, read = compiled([1, 2])
         assert [*product, read] == [2 * value + 2, value + 1, value]
-    assert len(captures) == 2
+    assert len(recordings) == 2
 
 
 def test_a_long_dense_sum_does_not_drift(session):
@@ -124,6 +137,26 @@ def test_a_long_dense_sum_does_not_drift(session):
 def test_64_bit_offsets(monkeypatch, layer, constant_filter):
     monkeypatch.setattr(source, "WIDE_FROM", 0)
     Checker(tc.Session("cuda")).check(layer, constant_filter=constant_filter)
+
+
+@st.composite
+def narrow_layers(draw):
+    """Those whose groups, or whose input gradient's phases, share a tile."""
+    rank, groups = draw(st.integers(1, 2)), draw(st.sampled_from([1, 1, 4, 6]))
+    extents, taps, strides = (
+        draw(st.tuples(*[st.integers(*bounds)] * rank)) for bounds in ((5, 9), (1, 5), (1, 3))
+    )
+    return Layer(
+        extents, taps, draw(st.integers(2, 5)), draw(st.integers(2, 5)) if groups > 1 else 16,
+        groups, strides=strides, padding=draw(st.sampled_from(["SAME", "VALID"])),
+        channels_first=draw(st.booleans()), dtype=draw(st.sampled_from(["float32", "float16"])),
+    )  # fmt: skip
+
+
+@given(layer=narrow_layers(), hazard=st.sampled_from(["nan", "infinity"]))
+def test_the_members_of_a_bundle_keep_their_hazards_to_themselves(session, layer, hazard):
+    Checker(session).check(layer, primitives=[FILTER_GRADIENT])
+    Checker(session).check(layer, with_hazards(layer, hazard), [FORWARD, INPUT_GRADIENT])
 
 
 @given(SEEDS, DEPTHS)
@@ -150,6 +183,7 @@ def test_training_is_one_graph_and_its_variables_stay_on_the_device(monkeypatch,
     assert_same(ours.weights(), reference.weights(), 1e-3)
 
 
+@pytest.mark.usefixtures("either_playback")
 @pytest.mark.parametrize("function", [lambda x: x, tc.relu, lambda x: tc.relu(x)[::-1]])
 def test_results_stay_where_the_feeds_were(
     monkeypatch, session, device, to_device, to_host, function
@@ -252,14 +286,13 @@ def test_exhausted_memory_loses_no_variable(session):
     assert step([1], [2])[0] == 2
 
 
-def test_only_the_latest_programs_keep_their_memory(monkeypatch, session, device):
+def test_only_the_latest_programs_keep_their_memory(session, recordings):
     x = tc.placeholder("float32", [None])
     compiled = session.compile(tc.relu(x)[::-1], [x])
     for length in range(2, 14):
         compiled(np.ones(length))
-    captures = calls_of(monkeypatch, device, "capture")
-    assert (compiled(np.ones(13)).sum(), len(captures)) == (13, 0)
-    assert (compiled(np.ones(2)).sum(), len(captures)) == (2, 1)
+    assert (compiled(np.ones(13)).sum(), len(recordings)) == (13, 12)
+    assert (compiled(np.ones(2)).sum(), len(recordings)) == (2, 13)
 
 
 def test_the_example_in_the_docs_runs():

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import linecache
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tfconv.engines.cuda.source import POINTER_ALIGNMENT, Code
 from tfconv.graph.extras import import_extra
+
+_THREADS = 8
 
 
 def function_of(code: Code, libdevice: object) -> Any:
@@ -18,6 +23,12 @@ def function_of(code: Code, libdevice: object) -> Any:
     names = {"__name__": __name__, "tl": triton.language, "libdevice": libdevice}
     exec(compile(code.text, path, "exec"), names)
     return triton.jit(names[code.name], do_not_specialize=["turn"])
+
+
+def all_compiled(codes: Sequence[Code], capability: int) -> list[Any]:
+    """On several threads: Triton's passes and its assembler run without the GIL."""
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return list(pool.map(compiled, codes, itertools.repeat(capability)))
 
 
 def compiled(code: Code, capability: int) -> Any:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from tfconv.engines.cuda.compiler import compiled
+from tfconv.engines.cuda.compiler import all_compiled
 from tfconv.engines.cuda.device import Buffer, Device, Launch
 from tfconv.engines.cuda.source import Code
 from tfconv.engines.forking import no_fork
@@ -22,7 +21,10 @@ _LEAST_CAPABILITY = 80
 _OUT_OF_MEMORY = 2  # its status in both of CUDA's interfaces
 _DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
 # Triton adds two pointers to every kernel, for scratch that none of ours uses.
-_NO_SCRATCH = (np.uint64(0),) * 2
+_NO_SCRATCH = 0, 0
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def current() -> Device:
@@ -43,6 +45,31 @@ def _numbered(number: int) -> Gpu:
     return Gpu(number)
 
 
+def _on_device(method: Callable[Concatenate[Gpu, P], T]) -> Callable[Concatenate[Gpu, P], T]:
+    """Runs it with the GPU current. A context manager would cost as much as a launch."""
+
+    def selecting(gpu: Gpu, /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        if os.getpid() != gpu._process:
+            raise DeviceError(
+                "CUDA cannot be used in a child that was forked after its parent used it; start "
+                "the process with multiprocessing's 'spawn' method"
+            )
+        cuda = gpu._cupy.cuda
+        try:
+            if cuda.runtime.getDevice() == gpu._number:
+                return method(gpu, *arguments, **keywords)
+            with cuda.Device(gpu._number):
+                return method(gpu, *arguments, **keywords)
+        except (MemoryError, cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError) as error:
+            if getattr(error, "status", _OUT_OF_MEMORY) != _OUT_OF_MEMORY:
+                raise
+            raise OutOfMemoryError(
+                f"GPU {gpu._number} is full ({error}); use a smaller batch, or free other arrays"
+            ) from None
+
+    return selecting
+
+
 class Gpu:
     def __init__(self, number: int) -> None:
         self._cupy = import_extra("cupy", "cuda")
@@ -53,11 +80,12 @@ class Gpu:
                 f"Session: GPU {number} has compute capability {self._capability / 10}, but engine "
                 f"'cuda' needs {_LEAST_CAPABILITY / 10} or more; use engine='cpu'"
             )
-        self._kernels: dict[Code, tuple[Any, int]] = {}  # CuPy never unloads one
+        # Each with the bytes of shared memory that it needs. CuPy never unloads one.
+        self._kernels: dict[Code, tuple[Any, int]] = {}
 
+    @_on_device
     def allocate(self, spec: Spec) -> Buffer:
-        with self._selected():
-            memory = self._cupy.cuda.alloc(max(spec.nbytes, 1))
+        memory = self._cupy.cuda.alloc(max(spec.nbytes, 1))
         return Buffer(memory, memory.ptr, spec.dtype, known(spec.shape))
 
     def write(self, target: Buffer, source: Buffer | np.ndarray) -> None:
@@ -70,45 +98,46 @@ class Gpu:
         self.wait()
         return array
 
+    @_on_device
     def launch(self, launch: Launch) -> None:
-        with self._selected():
-            self._start(self._loaded(launch.code), launch)
+        if launch.code not in self._kernels:
+            self._load({launch.code})
+        kernel, shared = self._kernels[launch.code]
+        # CuPy passes a Python int as 64 bits.
+        arguments = [each if isinstance(each, int) else each.address for each in launch.arguments]
+        threads = 32 * launch.code.warps
+        kernel((launch.programs,), (threads,), (*arguments, *_NO_SCRATCH), shared_mem=shared)
 
+    @_on_device
     def capture(self, launches: Sequence[Launch]) -> Callable[[], object]:
-        with self._selected():
-            kernels = [self._loaded(launch.code) for launch in launches]
-            with self._cupy.cuda.Stream(non_blocking=True) as stream:
-                stream.begin_capture()
-                try:
-                    for kernel, launch in zip(kernels, launches, strict=True):
-                        self._start(kernel, launch)
-                finally:
-                    graph = stream.end_capture()
+        self._load({launch.code for launch in launches})
+        with self._cupy.cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture()
+            try:
+                for launch in launches:
+                    self.launch(launch)
+            finally:
+                graph = stream.end_capture()
         return functools.partial(self._replay, graph)
 
+    @_on_device
     def wait(self) -> None:
-        with self._selected():
-            self._cupy.cuda.get_current_stream().synchronize()
+        self._cupy.cuda.get_current_stream().synchronize()
 
     def holds(self, value: object) -> bool:
+        if isinstance(value, self._cupy.ndarray):
+            return True
         locate = getattr(value, "__dlpack_device__", None)
         return locate is not None and locate()[0] in (_DLPACK_CUDA, _DLPACK_MANAGED)
 
-    def adopt(self, value: object, dtype: np.dtype | None, what: str) -> Buffer:
-        with self._selected():
-            try:
-                # This makes the current stream wait for the one that fills the array.
-                array = self._cupy.from_dlpack(value)
-            except (BufferError, RuntimeError, TypeError) as error:
-                raise ArgumentTypeError(f"{what} cannot be shared with CuPy: {error}") from None
-            if array.device.id != self._number:
-                raise DeviceError(f"{what} is on GPU {array.device.id}, not on {self._number}")
-            if dtype is not None and not np.can_cast(array.dtype, dtype):
-                raise DTypeError(
-                    f"{what} is {array.dtype} on the GPU, and {dtype} may not hold its values; "
-                    "convert it there first"
-                )
-            array = self._cupy.asarray(array, dtype, order="C")
+    def adopt(self, value: Any, dtype: np.dtype | None, what: str) -> Buffer:
+        is_ready = (
+            isinstance(value, self._cupy.ndarray)
+            and value.dtype is dtype
+            and value.flags.c_contiguous
+            and value.data.device_id == self._number
+        )
+        array = value if is_ready else self._converted(value, dtype, what)
         return Buffer(array, array.data.ptr, array.dtype, array.shape)
 
     def publish(self, buffer: Buffer) -> Any:
@@ -117,51 +146,39 @@ class Gpu:
             buffer.shape, buffer.dtype, memory + (buffer.address - memory.ptr)
         )
 
-    @contextlib.contextmanager
-    def _selected(self) -> Iterator[None]:
-        if os.getpid() != self._process:
-            raise DeviceError(
-                "CUDA cannot be used in a child that was forked after its parent used it; start "
-                "the process with multiprocessing's 'spawn' method"
-            )
-        cuda = self._cupy.cuda
+    @_on_device
+    def _converted(self, value: object, dtype: np.dtype | None, what: str) -> Any:
         try:
-            with cuda.Device(self._number):
-                yield
-        except (MemoryError, cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError) as error:
-            if getattr(error, "status", _OUT_OF_MEMORY) != _OUT_OF_MEMORY:
-                raise
-            raise OutOfMemoryError(
-                f"GPU {self._number} is full ({error}); use a smaller batch, or free other arrays"
-            ) from None
+            # This makes the current stream wait for the one that fills the array.
+            array = self._cupy.from_dlpack(value)
+        except (BufferError, RuntimeError, TypeError) as error:
+            raise ArgumentTypeError(f"{what} cannot be shared with CuPy: {error}") from None
+        if array.device.id != self._number:
+            raise DeviceError(f"{what} is on GPU {array.device.id}, not on {self._number}")
+        if dtype is not None and not np.can_cast(array.dtype, dtype):
+            raise DTypeError(
+                f"{what} is {array.dtype} on the GPU, and {dtype} may not hold its values; "
+                "convert it there first"
+            )
+        return self._cupy.asarray(array, dtype, order="C")
 
+    @_on_device
     def _copy(self, target: int, source: int, count: int) -> None:
         cuda = self._cupy.cuda
-        with self._selected():
+        if count:
             stream = cuda.get_current_stream().ptr
-            if count:
-                cuda.runtime.memcpyAsync(target, source, count, cuda.runtime.memcpyDefault, stream)
+            cuda.runtime.memcpyAsync(target, source, count, cuda.runtime.memcpyDefault, stream)
 
-    def _loaded(self, code: Code) -> tuple[Any, int]:
-        """The kernel, and the bytes of shared memory that it needs."""
-        if found := self._kernels.get(code):
-            return found
+    def _load(self, codes: set[Code]) -> None:
+        missing = list(codes - self._kernels.keys())
         with no_fork:
-            binary = compiled(code, self._capability)
-        module = self._cupy.RawModule(path=binary.metadata_group[f"{code.name}.cubin"])
-        kernel = module.get_function(binary.metadata.name)
-        kernel.max_dynamic_shared_size_bytes = binary.metadata.shared
-        return self._kernels.setdefault(code, (kernel, binary.metadata.shared))
+            binaries = all_compiled(missing, self._capability)
+        for code, binary in zip(missing, binaries, strict=True):
+            module = self._cupy.RawModule(path=binary.metadata_group[f"{code.name}.cubin"])
+            kernel = module.get_function(binary.metadata.name)
+            kernel.max_dynamic_shared_size_bytes = binary.metadata.shared
+            self._kernels.setdefault(code, (kernel, binary.metadata.shared))
 
-    def _start(self, loaded: tuple[Any, int], launch: Launch) -> None:
-        kernel, shared = loaded
-        arguments = [
-            np.uint64(each.address) if isinstance(each, Buffer) else np.int32(each)
-            for each in launch.arguments
-        ]
-        threads = 32 * launch.code.warps
-        kernel((launch.programs,), (threads,), (*arguments, *_NO_SCRATCH), shared_mem=shared)
-
+    @_on_device
     def _replay(self, graph: Any) -> None:
-        with self._selected():
-            graph.launch()
+        graph.launch()

@@ -19,6 +19,7 @@ from tfconv.engines.cuda.kernels import (
     recurrent,
     reductions,
 )
+from tfconv.engines.cuda.kernels.bundles import bundled
 from tfconv.engines.cuda.kernels.functions import single_term
 from tfconv.engines.cuda.kernels.windows import Output
 from tfconv.engines.cuda.source import check_dtype
@@ -56,20 +57,22 @@ def convolution(problem: Convolution, *, is_exact: bool) -> Work:
         [Spec(dtype, problem.result_shape)],
     )
     phases, is_complete = correlation.phases(problem)
+    bundles = bundled(phases)
+    is_dense = any(_suits_tensor_cores(bundle.correlation) for bundle in bundles)
     if primitive is Primitive.FILTER_GRADIENT:
         if not phases:
             moves.clear(work, work.results[0])
-        elif _suits_tensor_cores((phase := phases[0]).correlation):
-            dense.filter_gradient(work, phase, is_exact)
+        elif is_dense:
+            dense.filter_gradient(work, bundles[0], is_exact)
         else:
-            narrow.filter_gradient(work, phase)
+            narrow.filter_gradient(work, phases[0])
         return work
 
     if not is_complete:
         moves.clear(work, work.results[0])
     output = Output(work, problem.epilogue if is_complete else None, geometry.channels_first)
-    if any(_suits_tensor_cores(phase.correlation) for phase in phases):
-        dense.correlate(work, phases, output, is_exact)
+    if is_dense:
+        dense.correlate(work, bundles, output, is_exact)
     else:
         for phase in phases:
             narrow.correlate(work, phase, output)

@@ -19,6 +19,7 @@ class Recording:
     """It keeps every buffer that its launches use."""
 
     launches: list[Launch] = attrs.field(factory=list)
+    results: list[Buffer] = attrs.field(factory=list)  # all that they write, bar scratch
     # Each with a copy of its operand, as the arena moves on.
     checks: list[tuple[Check, Buffer]] = attrs.field(factory=list)
     # Steps run one after another, so all share the largest scratch so far.
@@ -41,6 +42,8 @@ def recorded() -> Iterator[Recording]:
 def submit(device: Device, work: Work, *buffers: Buffer) -> None:
     """The buffers are the work's operands, and then its results."""
     recording, specs = _recording.get(), work.scratch_specs
+    if recording:
+        recording.results += buffers[len(work.operands) :]
     if specs:
         offsets, block = offsets_in_block(specs)
         scratch = _scratch(device, recording, block)

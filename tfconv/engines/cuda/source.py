@@ -6,6 +6,7 @@ Python's `for` unrolls, and a `with` runs in the kernel. Arithmetic on a `Value`
 from __future__ import annotations
 
 import contextlib
+import enum
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfconv.engines.views import View, coalesced
 from tfconv.graph.errors import DTypeError
 from tfconv.graph.spec import Spec
 
@@ -22,6 +24,13 @@ HALF, SINGLE, DOUBLE = map(np.dtype, ("float16", "float32", "float64"))
 # Offsets are 64-bit from here on. The margin is for the lanes past an array's end.
 WIDE_FROM = 2**30
 POINTER_ALIGNMENT = 16  # bytes, which lets kernels load whole vectors
+
+
+class Named(enum.StrEnum):
+    """The types that depend on how far a kernel's indices reach."""
+
+    INDEX = "INDEX"
+    UNSIGNED = "UNSIGNED"
 
 
 class Code(NamedTuple):
@@ -94,15 +103,15 @@ class Value:
     def as_columns(self) -> Value:
         return self.source.let(f"{self}[None, :]")
 
-    def to(self, dtype: np.dtype, *, bitcast: bool = False) -> Value:
-        if dtype == BOOL:
+    def to(self, dtype: np.dtype | Named, *, bitcast: bool = False) -> Value:
+        if not isinstance(dtype, Named) and dtype == BOOL:
             return self.differs(0)
         return self.source.let(f"{self}.to({_text(dtype)}, bitcast={bitcast})")
 
     def select(self, chosen: Operand, otherwise: Operand) -> Value:
         return self.source.call("tl.where", self, chosen, otherwise)
 
-    def is_within(self, extent: int) -> Value:
+    def is_within(self, extent: Index) -> Value:
         return (self >= 0) & (self < extent)
 
     def set(self, value: Value) -> None:
@@ -128,10 +137,14 @@ class Source:
     def finished(self, name: str, warps: int, stages: int) -> Code:
         parameters = [*self.arrays.values(), *["turn"] * self.takes_turn]
         signature = [f"*{_short_name(array.dtype)}" for array in self.arrays]
-        index = _text(INT64 if self._reach >= WIDE_FROM else INT32)
-        head = f"def {name}({', '.join(parameters)}):\n    INDEX: tl.constexpr = {index}\n"
+        bits = 64 if self._reach >= WIDE_FROM else 32
+        head = (
+            f"def {name}({', '.join(parameters)}):\n"
+            f"    INDEX: tl.constexpr = tl.int{bits}\n"
+            f"    UNSIGNED: tl.constexpr = tl.uint{bits}\n"
+        )
         text = head + "".join(self._lines)
-        return Code(name, text, (*signature, *["i32"] * self.takes_turn), warps, stages)
+        return Code(name, text, (*signature, *["i64"] * self.takes_turn), warps, stages)
 
     def line(self, text: str) -> None:
         self._lines.append(f"{'    ' * self._depth}{text}\n")
@@ -176,6 +189,13 @@ class Source:
         yield self.let(f"tl.full([], 0, INDEX) + {name}")
         self._depth -= 1
 
+    @contextlib.contextmanager
+    def branch(self, condition: Value) -> Iterator[None]:
+        self.line(f"if {condition}:")
+        self._depth += 1
+        yield
+        self._depth -= 1
+
     def load(self, array: Array, offset: Index, mask: Mask = True, other: float = 0) -> Value:
         pointer, condition = self._pointer(array, offset, mask)
         masking = (condition, other) if condition is not None else ()
@@ -201,11 +221,24 @@ class Source:
 
 def unravel(index: Value, extents: Sequence[int]) -> list[Value]:
     """Its coordinates in row-major order. Past the end, the first one goes on growing."""
-    coordinates = []
+    coordinates, rest = [], index.to(Named.UNSIGNED)  # which divides in fewer instructions
     for extent in reversed(extents[1:]):
-        coordinates.append(index % max(extent, 1))
-        index //= max(extent, 1)
-    return [index, *reversed(coordinates)][: len(extents)]
+        coordinates.append(rest % max(extent, 1))
+        rest //= max(extent, 1)
+    return [each.to(Named.INDEX) for each in (rest, *reversed(coordinates))][: len(extents)]
+
+
+def strided(index: Value, extents: Sequence[int], steps: Sequence[int]) -> Index:
+    """The offset of a view's cell. It divides only where the view has gaps."""
+    extents, (view,) = coalesced(extents, [View(0, 0, list(steps))])
+    if extents[:-1] == [1]:
+        return index * view.steps[-1]
+    return dot(unravel(index, extents), view.steps)
+
+
+def below(index: Value, count: int, width: int) -> Mask:
+    """For the indices of just enough blocks of this width to cover the count."""
+    return index < count if count % width else True
 
 
 def dot(coordinates: Iterable[Index], steps: Iterable[int]) -> Index:
@@ -239,4 +272,4 @@ def _text(value: object) -> str:
         return "tl.int1" if value == BOOL else f"tl.{value.name}"
     if isinstance(value, float) and not math.isfinite(value):
         return f"float('{value}')"
-    return str(value) if isinstance(value, Value) else repr(value)
+    return str(value) if isinstance(value, Value | Named) else repr(value)

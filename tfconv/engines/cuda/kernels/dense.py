@@ -2,115 +2,146 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from tfconv.engines.correlation import Correlation, Phase, dense_steps
-from tfconv.engines.cuda.kernels import moves
-from tfconv.engines.cuda.kernels.products import Tile
+from tfconv.engines.correlation import Correlation
+from tfconv.engines.cuda.kernels.bundles import Bundle
+from tfconv.engines.cuda.kernels.products import Factors, Tile
 from tfconv.engines.cuda.kernels.reductions import share_out
 from tfconv.engines.cuda.kernels.windows import Output, partial_filters, window_cell
-from tfconv.engines.cuda.source import Array, Value, blocks, dot, unravel
+from tfconv.engines.cuda.source import INT32, Array, Value, below, blocks, strided, unravel
 from tfconv.engines.cuda.work import Work
-from tfconv.engines.views import Move, View
 from tfconv.graph.spec import Spec
 
-_ROW_ALIGNMENT = 16  # cells
+_PACKING_TILE = 32
 _LEAST_PART = 512  # positions, roughly, for one program of a filter gradient
 
 
-def correlate(work: Work, phases: Sequence[Phase], output: Output, is_exact: bool) -> None:
-    """The filter is packed with each output's terms in a row, as the tensor cores want them."""
-    w, itemsize = work.operands[1], work.operands[1].dtype.itemsize
-    sizes = [c.groups * c.outputs * _pitch(c) for c, *_ in phases]
-    packing = Work([w.spec], [Spec(w.dtype, (sum(sizes),))])
-    work.preparations[1] = packing
-    packed = packing.results[0]._replace(number=w.number)
-    if any(_pitch(c) > c.terms for c, *_ in phases):
-        moves.clear(packing, packing.results[0])
-    for number, phase in enumerate(phases):
-        c, start = phase.correlation, sum(sizes[:number])
-        terms = [*(axis.taps for axis in c.axes), c.inputs]
-        read = [c.w_group_step, c.w_output_step, *(a.w_step for a in c.axes), c.w_input_step]
-        written = [c.outputs * _pitch(c), _pitch(c), *dense_steps(terms, 1)]
-        ends = (
-            View(array, offset * itemsize, [step * itemsize for step in steps])
-            for array, offset, steps in ((0, phase.w_offset, read), (1, start, written))
+def _terms(c: Correlation, term: Value) -> tuple[list[Value], Value]:
+    """Their taps and inputs."""
+    *taps, input = unravel(term, [*(axis.taps for axis in c.axes), c.inputs])
+    return taps, input
+
+
+class _Product(NamedTuple):
+    """One bundle. Its filter is packed with each output's terms in a row."""
+
+    bundle: Bundle
+    tile: Tile
+
+    @classmethod
+    def of(cls, bundle: Bundle, is_exact: bool) -> _Product:
+        c = bundle.correlation
+        tile = Tile.choose(
+            math.prod(c.positions), c.outputs, c.terms, c.dtypes.x, is_exact, c.groups
         )
-        moves.move(packing, Move([c.groups, c.outputs, *terms], *ends))
-        _correlate(work, phase, packed, start, output, is_exact)
+        if c.inputs % tile.depth:  # A step is cheaper if it stays within one tap.
+            tile = tile._replace(depth=min(tile.depth, 16 if c.inputs % 32 == 16 else 32))
+        return cls(bundle, tile)
+
+    @property
+    def pitch(self) -> int:
+        return blocks(self.bundle.correlation.terms, self.tile.depth) * self.tile.depth
+
+    @property
+    def cells(self) -> int:
+        return self.bundle.correlation.groups * self.bundle.correlation.outputs * self.pitch
+
+    def pack(self, packing: Work, start: int) -> None:
+        c, (w,), (packed,) = self.bundle.correlation, packing.operands, packing.results
+        side = _PACKING_TILE
+        grid = c.groups, blocks(c.outputs, side), blocks(self.pitch, side)
+        with packing.kernel("pack", math.prod(grid)) as k:
+            group, output_block, term_block = k.program(*grid)
+            output, term = k.lanes(output_block, side).as_rows, k.lanes(term_block, side).as_columns
+            offset, is_own = self.bundle.weight(group, output, *_terms(c, term))
+            has_output = output < c.outputs
+            weights = k.load(w, offset, has_output & (term < c.terms) & is_own)
+            offset = (group * c.outputs + output) * self.pitch + start + term
+            k.store(packed, offset, weights, has_output & (term < self.pitch))
+
+    def correlate(self, output: Output, packed: Array, start: int) -> None:
+        (bundle, tile), c, x = self, self.bundle.correlation, output.work.operands[0]
+        rows, steps = math.prod(c.positions), self.pitch // tile.depth
+        grid = blocks(rows, tile.rows), c.groups, blocks(c.outputs, tile.columns)
+        with output.work.kernel("implicit_product", math.prod(grid), **tile.options) as k:
+            row_block, group, column_block = k.program(*grid)
+            row = k.lanes(row_block, tile.rows).as_rows
+            column = k.lanes(column_block, tile.columns).as_columns
+            positions, channel = unravel(row, c.positions), group * c.outputs + column
+            has_row, has_column = row < rows, below(column, c.outputs, tile.columns)
+
+            def factors(step: Value, only: Value | None = None) -> Factors:
+                """With `only`, just the cells that this output has weights for."""
+                term = k.lanes(step, tile.depth)
+                if c.inputs % tile.depth:
+                    taps, input = _terms(c, term.as_columns)
+                else:  # one tap serves the whole step
+                    taps, first = _terms(c._replace(inputs=c.inputs // tile.depth), step)
+                    input = k.lanes(first, tile.depth).as_columns
+                offset, is_inside = window_cell(k, c.axes, positions, taps, row)
+                offset += (group * c.inputs + input) * c.x_channel_step
+                live = has_row & is_inside & below(term.as_columns, c.terms, tile.depth)
+                if only is not None:
+                    live &= bundle.weight(group, only, taps, input)[1]
+                weights = channel * self.pitch + start + term.as_rows
+                return k.load(x, offset, live), k.load(packed, weights, has_column)
+
+            total = k.variable(tile.product(k, steps, factors))
+            if bundle.has_zeros:
+                # Those make NaNs of another member's NaN or infinity. Each then goes by itself.
+                has_nan = k.call("tl.max", total.differs(total).to(INT32)) > 0
+                with k.branch(has_nan), k.loop(len(bundle.members)) as member:
+                    own = functools.partial(factors, only=member * bundle.width)
+                    is_own = (column // bundle.width).equals(member)
+                    total.set(is_own.select(tile.product(k, steps, own), total))
+            offset, exists = bundle.result(group, column, positions)
+            offset += strided(row, c.positions, [axis.y_step for axis in c.axes])
+            output.store(k, offset, channel, total, has_row & has_column & exists)
 
 
-def _pitch(c: Correlation) -> int:
-    return blocks(c.terms, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+def correlate(work: Work, bundles: Sequence[Bundle], output: Output, is_exact: bool) -> None:
+    w, parts = work.operands[1], [_Product.of(bundle, is_exact) for bundle in bundles]
+    packing = Work([w.spec], [Spec(w.dtype, (sum(part.cells for part in parts),))])
+    work.preparations[1] = packing
+    packed, start = packing.results[0]._replace(number=w.number), 0
+    for part in parts:
+        part.pack(packing, start)
+        part.correlate(output, packed, start)
+        start += part.cells
 
 
-def _correlate(
-    work: Work, phase: Phase, packed: Array, start: int, output: Output, is_exact: bool
-) -> None:
-    c, x = phase.correlation, work.operands[0]
-    rows, taps = math.prod(c.positions), [axis.taps for axis in c.axes]
-    tile = Tile.choose(rows, c.outputs, c.terms, c.dtypes.x, is_exact, c.groups)
-    if c.inputs % tile.depth and c.inputs % 32 == 0:
-        tile = tile._replace(depth=32)
-    grid = blocks(rows, tile.rows), c.groups, blocks(c.outputs, tile.columns)
-    with work.kernel("implicit_product", math.prod(grid), **tile.options) as k:
-        row_block, group, column_block = k.program(*grid)
-        row = k.lanes(row_block, tile.rows).as_rows
-        column = k.lanes(column_block, tile.columns).as_columns
-        positions = unravel(row, c.positions)
-        channel = group * c.outputs + column
-        has_row, has_column = row < rows, column < c.outputs
-
-        def factors(step: Value) -> tuple[Value, Value]:
-            term = k.lanes(step, tile.depth)
-            if c.inputs % tile.depth == 0:  # one tap serves the whole step
-                *tap, block = unravel(step, [*taps, c.inputs // tile.depth])
-                input = k.lanes(block, tile.depth).as_columns
-            else:
-                *tap, input = unravel(term.as_columns, [*taps, c.inputs])
-            offset, is_inside = window_cell(k, c.axes, positions, tap)
-            offset += (group * c.inputs + input) * c.x_channel_step
-            a = k.load(x, offset, has_row & is_inside & (term < c.terms).as_columns)
-            in_row = (term < _pitch(c)).as_rows & has_column
-            return a, k.load(packed, channel * _pitch(c) + start + term.as_rows, in_row)
-
-        total = tile.product(k, blocks(c.terms, tile.depth), factors)
-        offset = dot(positions, [a.y_step for a in c.axes]) + phase.y_offset
-        output.store(k, offset + channel * c.y_channel_step, channel, total, has_row & has_column)
-
-
-def filter_gradient(work: Work, phase: Phase, is_exact: bool) -> None:
+def filter_gradient(work: Work, bundle: Bundle, is_exact: bool) -> None:
     """Terms by positions, times positions by outputs."""
-    c, (x, dy), size = phase.correlation, work.operands, work.results[0].cells
+    c, (x, dy), size = bundle.correlation, work.operands, work.results[0].cells
     count = math.prod(c.positions)
     copies = blocks(count, _LEAST_PART) * c.groups
     tile = Tile.choose(c.terms, c.outputs, min(count, _LEAST_PART), c.dtypes.x, is_exact, copies)
     grid = c.groups, blocks(c.terms, tile.rows), blocks(c.outputs, tile.columns)
     parts, steps = share_out(blocks(count, tile.depth), math.prod(grid), least=8)
     with (
-        partial_filters(work, phase, parts) as target,
+        partial_filters(work, bundle.members[0], parts) as target,
         work.kernel("implicit_product", parts * math.prod(grid), **tile.options) as k,
     ):
         part, group, row_block, column_block = k.program(parts, *grid)
         term = k.lanes(row_block, tile.rows).as_rows
         column = k.lanes(column_block, tile.columns).as_columns
-        *tap, input = unravel(term, [*(axis.taps for axis in c.axes), c.inputs])
-        has_term, has_column = term < c.terms, column < c.outputs
+        taps, input = _terms(c, term)
+        has_term, has_column = term < c.terms, below(column, c.outputs, tile.columns)
 
-        def factors(step: Value) -> tuple[Value, Value]:
+        def factors(step: Value) -> Factors:
             position = k.lanes(part * steps + step, tile.depth)
-            exists = (position < count) & (step < steps)
-            offset, is_inside = window_cell(
-                k, c.axes, unravel(position.as_columns, c.positions), tap
-            )
+            across, down, exists = position.as_columns, position.as_rows, position < count
+            offset, is_inside = window_cell(k, c.axes, unravel(across, c.positions), taps, across)
             offset += (group * c.inputs + input) * c.x_channel_step
             a = k.load(x, offset, has_term & is_inside & exists.as_columns)
-            offset = dot(unravel(position.as_rows, c.positions), [a.y_step for a in c.axes])
+            offset = strided(down, c.positions, [axis.y_step for axis in c.axes])
             offset += (group * c.outputs + column) * c.y_channel_step
             return a, k.load(dy, offset, exists.as_rows & has_column)
 
         total = tile.product(k, steps, factors)
-        offset = dot([*tap, input], [*(axis.w_step for axis in c.axes), c.w_input_step])
-        offset += part * size + phase.w_offset + group * c.w_group_step + column * c.w_output_step
-        k.store(target, offset, total, has_term & has_column)
+        offset, is_own = bundle.weight(group, column, taps, input)
+        k.store(target, offset + part * size, total, has_term & has_column & is_own)

@@ -8,7 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfconv.engines.cuda.source import DOUBLE, HALF, INT32, SINGLE, Source, Value, blocks, fitted
+from tfconv.engines.cuda.source import (
+    DOUBLE,
+    HALF,
+    INT32,
+    SINGLE,
+    Index,
+    Source,
+    Value,
+    blocks,
+    fitted,
+)
 
 _SMALLEST = 16  # of any side, for `tl.dot`
 _MULTIPROCESSORS = 128
@@ -18,6 +28,8 @@ _SHORT_HALF = 64, 32, 1
 _LOW_SCALE = 64.0  # keeps the low half of a small number from being subnormal
 _TF32_BITS, _TF32_HALF_STEP = -1 << 13, 1 << 12
 _ROUNDS_SAFELY = 3e38
+
+Factors = tuple[Value, Value]
 
 
 class Tile(NamedTuple):
@@ -50,20 +62,21 @@ class Tile(NamedTuple):
         is_large = self.dtype == SINGLE and self.rows * self.columns > 64 * 64
         return {"warps": 8 if is_large else 4, "stages": 3}
 
-    def product(
-        self, k: Source, steps: int, factors: Callable[[Value], tuple[Value, Value]]
-    ) -> Value:
-        """The sum of the products of each step's factors. Those past the last must be zeros."""
-        shape, runs = [self.rows, self.columns], blocks(steps, self.run)
+    def product(self, k: Source, steps: int, factors: Callable[[Value], Factors]) -> Value:
+        """The sum of the products of each step's factors."""
+        runs = blocks(steps, self.run)
         if runs <= 1:
             return self._run(k, steps, factors)
-        total, length = k.variable(k.full(shape, 0, DOUBLE)), blocks(steps, runs)
-        with k.loop(runs) as run:
-            part = self._run(k, length, lambda step: factors(run * length + step))
-            total.set(total + part.to(DOUBLE))
+
+        def part(first: Index, length: int) -> Value:
+            return self._run(k, length, lambda step: factors(step + first)).to(DOUBLE)
+
+        total = k.variable(part(0, steps - (runs - 1) * self.run))
+        with k.loop(runs - 1) as run:
+            total.set(total + part(steps - (run + 1) * self.run, self.run))
         return total
 
-    def _run(self, k: Source, steps: int, factors: Callable[[Value], tuple[Value, Value]]) -> Value:
+    def _run(self, k: Source, steps: int, factors: Callable[[Value], Factors]) -> Value:
         dtype = DOUBLE if self.dtype == DOUBLE else SINGLE
         total = k.variable(k.full([self.rows, self.columns], 0, dtype))
         with k.loop(steps) as step:

@@ -8,15 +8,19 @@ from typing import NamedTuple
 
 from tfconv.engines.correlation import Phase, Span
 from tfconv.engines.cuda.kernels import functions, moves, reductions
-from tfconv.engines.cuda.source import Array, Index, Mask, Source, Value, dot
+from tfconv.engines.cuda.source import Array, Index, Mask, Source, Value, dot, strided
 from tfconv.engines.cuda.work import Work
 from tfconv.ops.expression import Expression
 
 
 def window_cell(
-    k: Source, axes: Sequence[Span], positions: Sequence[Value], taps: Sequence[Index]
-) -> tuple[Index, Mask]:
-    """The offset in x of the cell that these taps read, and whether it is not padding."""
+    k: Source, axes: Sequence[Span], positions: Sequence[Value], taps: Sequence[Index],
+    flat: Value | None = None,
+) -> tuple[Index, Mask]:  # fmt: skip
+    """The offset in x of the cell that these taps read, and whether it is not padding.
+
+    If the positions were unravelled from `flat`, that spares divisions.
+    """
     is_inside: Mask = True
     for axis, position, tap in zip(axes, positions, taps, strict=True):
         last = (axis.positions - 1) * axis.stride + (axis.taps - 1) * axis.dilation - axis.before
@@ -25,7 +29,8 @@ def window_cell(
             cell = position * axis.stride - axis.before + tap * axis.dilation
             is_inside &= cell.is_within(axis.extent)
     # Apart, so that the compiler can keep the first out of a loop over the second.
-    start = dot(positions, [a.stride * a.x_step for a in axes])
+    steps, counts = [a.stride * a.x_step for a in axes], [a.positions for a in axes]
+    start = dot(positions, steps) if flat is None else strided(flat, counts, steps)
     start -= sum(a.before * a.x_step for a in axes)
     return start + dot(taps, [a.dilation * a.x_step for a in axes]), is_inside
 

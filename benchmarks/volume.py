@@ -1,5 +1,7 @@
 """Times a 7×7×7 filter on a Dask array, beside dask-image, by chunk size and on workers."""
 
+import itertools
+
 import dask.array as da
 import numpy as np
 from dask.distributed import Client, LocalCluster
@@ -57,16 +59,16 @@ def main() -> None:
     ours, theirs = filtered(volume), ndfilters.convolve(volume, WEIGHTS)
     reference.check(ours[:99].compute(), theirs[:99].compute(), "float32")
     print(f"- 256³ in chunks of 128³: {seconds(ours):.3f} s; dask-image {seconds(theirs):.2f} s.")
-    for count in (1, 2):
+    for chunk, count in itertools.product((256, 384), (1, 2)):
         with (
             LocalCluster(n_workers=count, threads_per_worker=1) as cluster,
             Client(cluster) as client,
         ):
-            result = filtered(random((2048, 256, 256), 256))
+            result = filtered(random((8 * chunk, chunk, chunk), chunk))
             taken, before = seconds(result), sent(client)
             result.max().compute()
             moved = (sent(client) - before) / 1e6
-        print(f"- 8 chunks of 256³ in a row, workers={count}: {taken:.2f} s, {moved:.1f} MB sent.")
+        print(f"- 8 × {chunk}³ in a row, workers={count}: {taken:.2f} s, {moved:.1f} MB sent.")
     print()
     halos()
 

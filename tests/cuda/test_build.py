@@ -20,6 +20,7 @@ LAYERS = (
     *(Layer((14, 14), (3, 3), 256, 256, batch=64, dtype=each) for each in ("float32", "float16")),
     Layer((28, 28), (1, 1), 4096, 64, batch=8, dtype="float64"),
     Layer((2**20,), (3,), 3, 64, batch=64),  # with 64-bit offsets
+    Layer((900,) * 3, (3, 3, 3), 3, 16, strides=(2, 2, 2), channels_first=True, dtype="float16"),
     Layer((28, 28), (3, 3), 4, 4, groups=32, batch=64),
     Layer((56, 56), (7, 7), groups=96, batch=64, depthwise=True),
 )
@@ -65,7 +66,7 @@ def planned_codes(monkeypatch):
 
 
 def build(codes, capability):
-    binaries = [compiler.compiled(code, capability) for code in codes]
+    binaries = compiler.all_compiled(codes, capability)
     return [
         (each.metadata.shared, each.metadata.global_scratch_size, each.asm["ptx"])
         for each in binaries

@@ -295,6 +295,16 @@ def test_only_the_latest_programs_keep_their_memory(session, recordings):
     assert (compiled(np.ones(2)).sum(), len(recordings)) == (2, 13)
 
 
+def test_short_programs_do_not_evict_a_graph(session, recordings):
+    x = long = tc.placeholder("float32", [None])
+    for _ in range(playback.FEW_LAUNCHES):
+        long = tc.relu(long)[::-1]
+    session.run(long, {x: np.ones(2)})
+    for length in range(2, 14):
+        session.run(tc.relu(x), {x: np.ones(length)})
+    assert (session.run(long, {x: np.ones(2)}).sum(), len(recordings)) == (2, 13)
+
+
 def test_the_example_in_the_docs_runs():
     assert run_example_in("gpu.md")["run"].session
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from tfconv.engines.cuda import CudaEngine, recording
 from tfconv.engines.cuda.device import Buffer, DeviceSnapshot, offsets_in_block
-from tfconv.engines.cuda.playback import Playback, playback
+from tfconv.engines.cuda.playback import Playback, playback, stand_in
 from tfconv.engines.cuda.work import Check
 from tfconv.graph.errors import OutOfMemoryError
 from tfconv.graph.snapshot import Snapshot
@@ -97,7 +97,7 @@ class Replayer(Interpreter):
 
         # What can wait comes here, while the device is busy.
         self._recorded = recorded
-        self._engine.admit(self)
+        self._engine.admit(self, type(recorded.play))
         following = self._parts(self._copy(recorded.after)) if assigned else []
         snapshots: list[Snapshot] = [DeviceSnapshot(device, buffer) for buffer in following]
         for check, operand in recorded.checks:
@@ -129,7 +129,7 @@ class Replayer(Interpreter):
     def _record(self, loaded: Loaded) -> _Recorded:
         device, binding, slots = self._engine.device, self.binding, loaded.slots.copy()
         fed = [*binding.program.feeds, *binding.program.step]
-        feeds = [device.allocate(binding.specs[slot]) for slot in fed]
+        feeds = [stand_in(binding.specs[slot]) for slot in fed]
         before = device.allocate(self._block)
         after = device.allocate(self._block)
         for slot, buffer in zip(

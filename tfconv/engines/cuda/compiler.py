@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import hashlib
-import itertools
 import linecache
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +19,7 @@ _THREADS = 8
 def function_of(code: Code, libdevice: object) -> Any:
     triton = import_extra("triton", "cuda")
     # Triton reads a function's source back through `inspect`, which looks here first.
-    path = f"<tfconv {hashlib.sha256(code.text.encode()).hexdigest()}>"
+    path = f"<tfconv {hashlib.sha256(repr(code).encode()).hexdigest()}>"
     linecache.cache[path] = len(code.text), None, code.text.splitlines(keepends=True), path
     names = {"__name__": __name__, "tl": triton.language, "libdevice": libdevice}
     exec(compile(code.text, path, "exec"), names)
@@ -27,8 +28,11 @@ def function_of(code: Code, libdevice: object) -> Any:
 
 def all_compiled(codes: Sequence[Code], capability: int) -> list[Any]:
     """On several threads: Triton's passes and its assembler run without the GIL."""
-    with ThreadPoolExecutor(_THREADS) as pool:
-        return list(pool.map(compiled, codes, itertools.repeat(capability)))
+    build = functools.partial(compiled, capability=capability)
+    # A pool refuses work once the main thread has ended.
+    with contextlib.suppress(RuntimeError), ThreadPoolExecutor(_THREADS) as pool:
+        return list(pool.map(build, codes))
+    return list(map(build, codes))
 
 
 def compiled(code: Code, capability: int) -> Any:

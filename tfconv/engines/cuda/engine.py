@@ -6,6 +6,7 @@ import functools
 import math
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Protocol
 
@@ -61,7 +62,9 @@ class CudaEngine:
 
     def __init__(self, device: Device, algorithm: str = "auto") -> None:
         self.device, self._is_exact = device, algorithm == "direct"
-        self._residents: weakref.WeakKeyDictionary[Resident, None] = weakref.WeakKeyDictionary()
+        self._residents: dict[type, weakref.WeakKeyDictionary[Resident, None]] = defaultdict(
+            weakref.WeakKeyDictionary
+        )
         self._lock = threading.RLock()
 
     def holds(self, value: object) -> bool:
@@ -114,18 +117,21 @@ class CudaEngine:
     def return_arena(self, arena: Buffer) -> None:
         """The device has a pool of its own."""
 
-    def admit(self, resident: Resident) -> None:
-        """Each recorded program has an arena, so only the last few to run are kept."""
+    def admit(self, resident: Resident, kind: type) -> None:
+        """Recorded programs hold memory, so only the last few of each kind to run are kept."""
         with self._lock:
-            self._residents.pop(resident, None)
-            self._residents[resident] = None
-            self.evict(kept=_RESIDENT_PROGRAMS)
+            residents = self._residents[kind]
+            residents.pop(resident, None)
+            residents[resident] = None
+            if len(residents) > _RESIDENT_PROGRAMS:
+                del residents[oldest := next(iter(residents))]
+                oldest.evict()
 
-    def evict(self, kept: int = 0) -> None:
+    def evict(self) -> None:
         with self._lock:
-            for resident in list(self._residents)[: -kept or None]:
-                del self._residents[resident]
-                resident.evict()
+            for residents in self._residents.values():
+                while residents:
+                    residents.popitem()[0].evict()
 
     def legalise(self, flow: Flow, instruction: Instruction) -> None:
         if not is_floating(dtype := flow.specs[instruction.inputs[0]].dtype):

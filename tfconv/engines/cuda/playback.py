@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from tfconv.engines.cuda.device import Buffer, Launch
 from tfconv.engines.cuda.engine import CudaEngine
 from tfconv.engines.cuda.recording import Recording
+from tfconv.graph.spec import Spec, known
 
 # Up to here, launches cost less than the copies around a graph.
 FEW_LAUNCHES = 10
@@ -22,10 +23,15 @@ class Playback(Protocol):
     def __call__(self, feeds: Sequence[Buffer | np.ndarray]) -> Sequence[Buffer]: ...
 
 
+def stand_in(spec: Spec) -> Buffer:
+    """A feed to record with. It has no memory."""
+    return Buffer(object(), 0, spec.dtype, known(spec.shape))
+
+
 def playback(
     engine: CudaEngine, recording: Recording, feeds: Sequence[Buffer], fetches: Sequence[Buffer]
 ) -> Playback:
-    """The feeds and fetches are those that the recording was made with."""
+    """The stand-ins and fetches are those that the recording was made with."""
     written = {id(buffer.owner) for buffer in recording.results}
     has_own_fetches = len(written & {id(buffer.owner) for buffer in fetches}) == len(fetches)
     is_short = len(recording.launches) <= FEW_LAUNCHES
@@ -42,12 +48,23 @@ class _Graph:
         self, engine: CudaEngine, launches: Sequence[Launch], feeds: Sequence[Buffer],
         fetches: Sequence[Buffer],
     ) -> None:  # fmt: skip
-        self._device, self._feeds, self._fetches = engine.device, feeds, fetches
-        self._launches = launches  # which keep their buffers alive
-        self._launch = self._device.capture(launches) if launches else lambda: None
+        self._device = engine.device
+        self._feeds = {each.owner: self._device.allocate(each.spec) for each in feeds}
+
+        def placed(argument: Any) -> Any:
+            if isinstance(argument, Buffer) and not argument.address:
+                return self._feeds[argument.owner].at(0, argument.spec)
+            return argument
+
+        self._fetches = list(map(placed, fetches))
+        # They keep their buffers alive.
+        self._launches = [
+            each._replace(arguments=[*map(placed, each.arguments)]) for each in launches
+        ]
+        self._launch = self._device.capture(self._launches) if launches else lambda: None
 
     def __call__(self, feeds: Sequence[Buffer | np.ndarray]) -> Sequence[Buffer]:
-        for target, feed in zip(self._feeds, feeds, strict=True):
+        for target, feed in zip(self._feeds.values(), feeds, strict=True):
             self._device.write(target, feed)
         self._launch()
         return self._fetches

@@ -174,7 +174,7 @@ class Source:
         """The indices in one of consecutive blocks."""
         return self.let(f"tl.arange(0, {width}).to(INDEX)") + block * width
 
-    def full(self, shape: Sequence[int], value: float, dtype: np.dtype) -> Value:
+    def full(self, shape: Sequence[int], value: float, dtype: np.dtype | Named) -> Value:
         return self.call("tl.full", list(shape), value, dtype)
 
     def variable(self, initial: Value) -> Value:

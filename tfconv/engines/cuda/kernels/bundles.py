@@ -5,11 +5,12 @@ They read the same cells, and the bundle's filter has zeros for those that are n
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from tfconv.engines.correlation import Correlation, Phase
-from tfconv.engines.cuda.source import Index, Mask, Value
+from tfconv.engines.cuda.source import Index, Mask, Named, Value
 
 WIDTH = 16  # the channels that a tile has at least
 _MOST_OUTPUTS = 64
@@ -51,20 +52,25 @@ class Bundle(NamedTuple):
     def result(self, group: Value, output: Value, positions: Sequence[Value]) -> tuple[Index, Mask]:
         """What an output adds to its position's offset in y, and whether it has that position."""
         whole, step = self.correlation, self.correlation.y_channel_step
-        shifts = [each.y_offset - n * self.width * step for n, each in enumerate(self.members)]
+        offsets = [each.y_offset for each in self.members]
+        if offsets == [offsets[0] + n * self.width * step for n in range(len(offsets))]:
+            offset = (group * whole.outputs + output) * step + offsets[0]
+        else:
+            offset = output % self.width * step + self._pick(output, offsets)
         exists: Mask = True
         for number, position in enumerate(positions):
             counts = [each.correlation.positions[number] for each in self.members]
             if min(counts) < max(counts):
                 exists &= position < self._pick(output, counts)
-        return (group * whole.outputs + output) * step + self._pick(output, shifts), exists
+        return offset, exists
 
     def _pick(self, output: Value, values: Sequence[int]) -> Index:
         """The value of the member that has this output."""
         picked: Index = values[0]
-        for number in range(1, len(values)):
-            if values[number] != values[number - 1]:
-                picked = (output < number * self.width).select(picked, values[number])
+        for number, (earlier, value) in enumerate(itertools.pairwise(values), start=1):
+            if value != earlier:
+                is_earlier = output < number * self.width
+                picked = is_earlier.select(picked, output.source.full([], value, Named.INDEX))
         return picked
 
 

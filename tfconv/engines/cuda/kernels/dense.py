@@ -39,7 +39,8 @@ class _Product(NamedTuple):
             math.prod(c.positions), c.outputs, c.terms, c.dtypes.x, is_exact, c.groups
         )
         if c.inputs % tile.depth:  # A step is cheaper if it stays within one tap.
-            tile = tile._replace(depth=min(tile.depth, 16 if c.inputs % 32 == 16 else 32))
+            depth = min(tile.depth, 16 if c.inputs % 32 == 16 else 32)
+            tile = tile._replace(depth=depth, run=tile.run * tile.depth // depth)
         return cls(bundle, tile)
 
     @property

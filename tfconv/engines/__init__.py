@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import time
-
+from tfconv.engines import provenance  # noqa: F401 (at once, as the CPU engine loads lazily)
 from tfconv.engines.forking import no_fork
 from tfconv.engines.numpy import NumpyEngine
 from tfconv.engines.protocol import Engine
 from tfconv.graph.arrays import as_integer
 from tfconv.graph.errors import ArgumentError
-
-IMPORTED_AT = time.time()  # a source file that changes later is not the one that runs
 
 
 def check_settings(kind: str, engine: str, algorithm: str) -> None:

@@ -16,11 +16,11 @@ import attrs
 import llvmlite
 import llvmlite.binding as llvm
 
-from tfconv.engines import IMPORTED_AT
 from tfconv.engines.cpu.codegen import store
 from tfconv.engines.cpu.codegen.function import Function, Routine, callee_symbol
 from tfconv.engines.cpu.machine import Machine
 from tfconv.engines.forking import no_fork
+from tfconv.engines.provenance import IMPORTED_AT
 
 PYTHON_API = (
     "PyErr_CheckSignals",

@@ -279,6 +279,12 @@ def test_the_planner_leaves_the_plain_sum_only_when_allowed(name):
     assert fast not in tc.Session(algorithm="direct").explain(tensor)
 
 
+def test_wide_groups_on_short_rows_do_not_take_their_filter_gradient_along_rows():
+    layer = Layer((92, 7), (3, 3), 12, 12, groups=16, batch=4)
+    tensor = harness.build(layer, "filter_gradient", layer.normal_operands())
+    assert "along rows" not in tc.Session().explain(tensor)
+
+
 @pytest.mark.parametrize(
     "layer",
     [

@@ -199,6 +199,13 @@ class Rows(_Rows, Forward):
 
 
 class RowsGradient(_Rows, FilterGradient):
+    @property
+    def cycles(self) -> float:
+        """Groups of several channels take longer than their boxes' cost, by this measured fit."""
+        c = self.correlation
+        has_wide_groups = c.groups > 1 and c.inputs > 1
+        return super().cycles * (1 + has_wide_groups * (c.inputs / 30 + 6 / c.positions[-1]))
+
     def cost(self, box: Sequence[int]) -> Cost:
         c, (cycles, footprint) = self.correlation, super().cost(box)
         # Each piece also loads and stores its totals, which short ones do not make up for.

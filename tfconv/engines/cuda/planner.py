@@ -21,6 +21,7 @@ from tfconv.engines.cuda.kernels import (
 )
 from tfconv.engines.cuda.kernels.bundles import bundled
 from tfconv.engines.cuda.kernels.functions import single_term
+from tfconv.engines.cuda.kernels.products import LEAST_SIDE
 from tfconv.engines.cuda.kernels.windows import Output
 from tfconv.engines.cuda.source import check_dtype
 from tfconv.engines.cuda.work import Check, Work
@@ -84,8 +85,9 @@ def convolution(problem: Convolution, *, is_exact: bool) -> Work:
 
 
 def _suits_tensor_cores(problem: Correlation) -> bool:
-    """A tile is at least 16 terms by 16 outputs, and only so much of it may go to waste."""
-    return problem.inputs >= 16 or (problem.outputs >= 8 and problem.terms >= 16)
+    """Only so much of the smallest tile may go to waste."""
+    fills_half = 2 * problem.outputs >= LEAST_SIDE and problem.terms >= LEAST_SIDE
+    return problem.inputs >= LEAST_SIDE or fills_half
 
 
 def operation(op: Op, operands: Sequence[Spec], *, is_exact: bool) -> Work:

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tfconv.engines.correlation import Correlation, Phase
+from tfconv.engines.cuda.kernels.products import LEAST_SIDE
 from tfconv.engines.cuda.source import Index, Mask, Named, Value
 
-WIDTH = 16  # the channels that a tile has at least
 _MOST_OUTPUTS = 64
 
 
@@ -82,7 +82,7 @@ def bundled(phases: Sequence[Phase]) -> list[Bundle]:
 
 def _of_groups(phase: Phase) -> Bundle:
     c = phase.correlation
-    most = max(min(WIDTH // c.inputs, _MOST_OUTPUTS // c.outputs), 1) if c.inputs > 1 else 1
+    most = max(min(LEAST_SIDE // c.inputs, _MOST_OUTPUTS // c.outputs), 1) if c.inputs > 1 else 1
     count = max(n for n in range(1, most + 1) if c.groups % n == 0)
     whole = c._replace(
         groups=c.groups // count,
@@ -106,7 +106,11 @@ def _of_phases(phases: Sequence[Phase]) -> Bundle | None:
     if len(members) < 2 or len(kinds) > 1:
         return None
     first = members[0]
-    if first.groups > 1 or first.outputs >= WIDTH or len(members) * first.outputs > _MOST_OUTPUTS:
+    if (
+        first.groups > 1
+        or first.outputs >= LEAST_SIDE
+        or len(members) * first.outputs > _MOST_OUTPUTS
+    ):
         return None
     axes = []
     for spans in zip(*(c.axes for c in members), strict=True):

@@ -20,7 +20,7 @@ from tfconv.engines.cuda.source import (
     fitted,
 )
 
-_SMALLEST = 16  # of any side, for `tl.dot`
+LEAST_SIDE = 16  # of a tile, for `tl.dot`
 _MULTIPROCESSORS = 128
 # The most of a tile's side, of its depth, and of the steps whose rounding a float32 total can bear.
 _LIMITS = {HALF: (128, 64, 128), SINGLE: (128, 32, 256), DOUBLE: (64, 16, 2**62)}
@@ -48,13 +48,13 @@ class Tile(NamedTuple):
         side, most_depth, run = _SHORT_HALF if is_exact and dtype == HALF else _LIMITS[dtype]
         if depth > most_depth * run:
             side = min(side, 64)  # a second total must fit in the registers
-        height = fitted(rows, _SMALLEST, side)
-        width = fitted(columns, _SMALLEST, side)
+        height = fitted(rows, LEAST_SIDE, side)
+        width = fitted(columns, LEAST_SIDE, side)
         if width > 64 and columns % width in range(1, 65):
             width = 64
         if copies * blocks(rows, height) * blocks(columns, width) < _MULTIPROCESSORS:
             height, width = min(height, 64), min(width, 64)
-        return cls(height, width, fitted(depth, _SMALLEST, most_depth), dtype, run)
+        return cls(height, width, fitted(depth, LEAST_SIDE, most_depth), dtype, run)
 
     @property
     def options(self) -> dict[str, Any]:
